@@ -1,0 +1,1 @@
+"""From files to Ragged batches: sources, fields, shards, the plan and loaders."""

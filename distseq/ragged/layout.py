@@ -1,0 +1,58 @@
+"""How flat steps divide into rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Layout:
+    """Row lengths and the indices that follow from them, on the host, each computed once for all layers."""
+
+    def __init__(self, lengths: Tensor, steps: int) -> None:
+        self.lengths = lengths  # [rows], int64
+        self.steps = steps
+        self._cache: dict[Hashable, Any] = {}
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._cache:
+            # An index first needed under inference_mode must still serve a later backward pass.
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False):
+                    return self.cached(key, make)
+            self._cache[key] = make()
+        value: T = self._cache[key]
+        return value
+
+    @property
+    def offsets(self) -> Tensor:
+        """[rows + 1]: where each row starts, then the total."""
+        return self.cached("offsets", lambda: torch.cat([self.lengths.new_zeros(1), self.lengths.cumsum(0)]))
+
+    @property
+    def row_ids(self) -> Tensor:
+        """[steps]: the row of each step."""
+        return self.cached("row_ids", lambda: torch.repeat_interleave(self.lengths, output_size=self.steps))
+
+    @property
+    def positions(self) -> Tensor:
+        """[steps]: the place of each step within its row."""
+        return self.cached("positions", lambda: torch.arange(self.steps) - self.offsets.index_select(0, self.row_ids))
+
+    @property
+    def max_length(self) -> int:
+        return self.cached("max_length", lambda: int(self.lengths.max()) if len(self.lengths) else 0)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Layout) and torch.equal(self.lengths, other.lengths))
+
+    def __hash__(self) -> int:
+        return hash((len(self.lengths), self.steps))
+
+    def __reduce__(self) -> tuple[type[Layout], tuple[Tensor, int]]:
+        return Layout, (self.lengths, self.steps)
