@@ -1,0 +1,1 @@
+"""Tuned inner loops, each beside a plain reference."""
