@@ -83,6 +83,18 @@ class Ragged:
             raise ValueError(f"axis {dim} of a Ragged has no one size; see its lengths")
         return size
 
+    def axis(self, dim: int) -> int:
+        """`dim`, counted from the front."""
+        if not -self.dim() <= dim < self.dim():
+            raise IndexError(f"dim must be from {-self.dim()} to {self.dim() - 1} for shape {self.shape}, got {dim}")
+        return dim % self.dim()
+
+    def feature_axis(self, dim: object, caller: str) -> int:
+        """The axis of `flat` that the feature axis `dim` is."""
+        if not isinstance(dim, int) or self.axis(dim) <= self.depth:
+            raise ValueError(f"{caller} on a Ragged of shape {self.shape} needs dim to be a feature axis, got {dim}")
+        return self.axis(dim) - self.depth
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -130,6 +142,31 @@ class Ragged:
 
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
+
+    @staticmethod
+    def cat(parts: Sequence[Ragged], dim: int = 0) -> Ragged:
+        """Axis 0 appends rows, a ragged axis joins each row's steps, and a feature axis joins features."""
+        first = parts[0]
+        if any(not isinstance(part, Ragged) or part.depth != first.depth for part in parts):
+            raise ValueError(f"cannot join shapes {[tuple(part.shape) for part in parts]}, where None is a ragged axis")
+        if (dim := first.axis(dim)) > 1:
+            if any(part.layout != first.layout for part in parts):
+                raise ValueError(f"cannot join Raggeds with different lengths on axis {dim}")
+            return first.with_values(_cat([part.values for part in parts], dim - 1))
+        appended = Ragged(_cat([part.values for part in parts], 0), torch.cat([part.lengths for part in parts]))
+        if dim == 0:
+            return appended
+        if any(len(part) != len(first) for part in parts):
+            raise ValueError(f"cannot join the steps of Raggeds with {[len(part) for part in parts]} rows")
+        interleaved = appended[torch.arange(len(appended)).view(len(parts), len(first)).T.flatten()]
+        return Ragged(interleaved.values, torch.stack([part.lengths for part in parts]).sum(0))
+
+    @staticmethod
+    def from_dense(x: Tensor) -> Ragged:
+        """From [rows, steps, ...], where every step is real."""
+        if x.dim() < 2:
+            raise ValueError(f"expected [rows, steps, ...], got shape {tuple(x.shape)}")
+        return Ragged(x.flatten(0, 1), Layout(torch.full((x.size(0),), x.size(1)), x.size(0) * x.size(1)))
 
     @staticmethod
     def from_list(rows: Sequence[Any]) -> Ragged:
@@ -216,6 +253,10 @@ class Ragged:
         lengths = np.array2string(self.lengths.numpy(), separator=", ", threshold=12)
         values = repr(self.values).replace("\n", "\n" + " " * 9)
         return f"Ragged(shape=[{shape}], lengths={lengths},\n  values={values})"
+
+
+def _cat(parts: list[Any], dim: int) -> Tensor | Ragged:
+    return Ragged.cat(parts, dim) if isinstance(parts[0], Ragged) else torch.cat(parts, dim)
 
 
 def _checked(lengths: Tensor | Sequence[int], steps: int) -> Tensor:

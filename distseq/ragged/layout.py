@@ -29,6 +29,12 @@ class Layout:
         value: T = self._cache[key]
         return value
 
+    def on(self, device: torch.device) -> Layout:
+        """A twin whose indices are computed on `device`, from one copy of the lengths."""
+        if device == self.lengths.device:
+            return self
+        return self.cached(device, lambda: Layout(self.lengths.to(device, non_blocking=True), self.steps))
+
     @property
     def offsets(self) -> Tensor:
         """[rows + 1]: where each row starts, then the total."""
@@ -42,14 +48,25 @@ class Layout:
     @property
     def positions(self) -> Tensor:
         """[steps]: the place of each step within its row."""
-        return self.cached("positions", lambda: torch.arange(self.steps) - self.offsets.index_select(0, self.row_ids))
+        return self.cached(
+            "positions",
+            lambda: torch.arange(self.steps, device=self.lengths.device) - self.offsets.index_select(0, self.row_ids),
+        )
 
     @property
     def max_length(self) -> int:
-        return self.cached("max_length", lambda: int(self.lengths.max()) if len(self.lengths) else 0)
+        return self.cached("max_length", self._longest)
+
+    def _longest(self) -> int:
+        longest: Any = torch.cat([self.lengths, self.lengths.new_zeros(1)]).max().item()  # symbolic under export
+        torch._check(longest >= 0)
+        return longest
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Layout) and torch.equal(self.lengths, other.lengths))
+        if not isinstance(other, Layout):
+            return False
+        # An exported program cannot branch on lengths; its shape checks still compare the totals.
+        return self is other or torch.compiler.is_exporting() or torch.equal(self.lengths, other.lengths)
 
     def __hash__(self) -> int:
         return hash((len(self.lengths), self.steps))

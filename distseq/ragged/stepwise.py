@@ -59,13 +59,7 @@ def apply_stepwise(
     if name in _ALONG_AXIS:
         position = _ALONG_AXIS[name]
         if len(args) > position:
-            args[position] = _feature_axis(args[position], first, name)
+            args[position] = first.feature_axis(args[position], name)
         else:
-            kwargs["dim"] = _feature_axis(kwargs.get("dim"), first, name)
+            kwargs["dim"] = first.feature_axis(kwargs.get("dim"), name)
     return first.with_flat(function(*args, **kwargs))
-
-
-def _feature_axis(dim: object, ragged: Ragged, name: str) -> int:
-    if not isinstance(dim, int) or not -ragged.dim() <= dim < ragged.dim() or dim % ragged.dim() <= ragged.depth:
-        raise ValueError(f"{name} on a Ragged of shape {ragged.shape} needs dim to be a feature axis, got {dim}")
-    return dim % ragged.dim() - ragged.depth

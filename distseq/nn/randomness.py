@@ -1,0 +1,115 @@
+"""Random keys that follow the rows, so that dropout does not depend on how a batch is split.
+
+A scope holds one 64-bit key for each row of the leading axis. Layers and steps derive their keys from those by
+hashing. A container that turns steps into rows opens an inner scope with the keys of those steps.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from distseq.ragged import Ragged
+
+Keys = Callable[[], np.ndarray]  # lazy, as most scopes hold no dropout
+
+
+class UnknownRowsError(ValueError):
+    """The leading axis of a value is not the rows that the keys are for."""
+
+
+@dataclass
+class _Scope:
+    names: dict[Module, str]
+    keys: Keys
+    calls: Counter[str] = field(default_factory=Counter)
+
+
+_scope: ContextVar[_Scope | None] = ContextVar("distseq_keys", default=None)
+
+
+@contextmanager
+def keyed(model: Module, *, seed: int, step: int, rows: Tensor) -> Iterator[None]:
+    """Makes the dropout masks of `model` a function of seed, step, layer, row id and position.
+
+    `rows` [rows] holds the id of each row of the batch.
+    """
+    ids = rows.numpy(force=True).astype(np.uint64)
+    names = {module: name for name, module in model.named_modules()}
+    with _entered(_Scope(names, cache(lambda: derive(_digest(seed, step), ids)))):
+        yield
+
+
+def is_keyed() -> bool:
+    return not torch.compiler.is_exporting() and _scope.get() is not None
+
+
+def call_keys(layer: Module, x: Tensor | Ragged, axes: int) -> Keys | None:
+    """Counts a call of `layer`, and gives it a key for each index of the first `axes` axes of x, flattened."""
+    if torch.compiler.is_exporting() or (scope := _scope.get()) is None:
+        return None
+    name = scope.names.get(layer, f"<{type(layer).__name__}>")
+    scope.calls[name] += 1
+    call = scope.calls[name]
+
+    def find() -> np.ndarray:
+        keys = scope.keys()
+        if x.shape[:1] != keys.shape:
+            raise UnknownRowsError(
+                f"layer {name!r} got shape {tuple(x.shape)} in a batch of {len(keys)} rows, so its dropout cannot tell "
+                "which row an element belongs to. Pass the Ragged itself or a tensor with rows first, "
+                "or wrap the layer in nn.MapReduce"
+            )
+        keys = derive(_digest(name, call), keys)
+        layouts = x.layouts if isinstance(x, Ragged) else ()
+        for layout in layouts[: axes - 1]:
+            keys = derive(keys.repeat(layout.lengths.numpy()), layout.positions.numpy().view(np.uint64))
+        # Axis by axis, so that a key does not depend on how far an axis is padded.
+        for axis in range(1 + len(layouts), axes):
+            keys = derive(keys[:, None], np.arange(x.size(axis), dtype=np.uint64)).ravel()
+        return keys
+
+    return cache(find)
+
+
+@contextmanager
+def as_rows(keys: Keys | None, chosen: Tensor | None = None) -> Iterator[None]:
+    """An inner scope, with its own call counts, whose rows have these keys, or the `chosen` ones among them."""
+    if keys is None or (outer := _scope.get()) is None:
+        yield
+        return
+    with _entered(_Scope(outer.names, keys if chosen is None else lambda: keys()[chosen.numpy()])):
+        yield
+
+
+def derive(keys: np.ndarray | np.uint64, counters: np.ndarray) -> np.ndarray:
+    """SplitMix64: output number `counters` of the generators seeded with `keys`."""
+    bits = keys + (counters + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(multiplier)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _digest(*parts: int | str) -> np.uint64:
+    text = "\0".join(map(str, parts))
+    return np.uint64(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()))
+
+
+@contextmanager
+def _entered(scope: _Scope) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
