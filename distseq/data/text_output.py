@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import base64
 import csv
-import io
 import json
 import math
 import re
 from collections import defaultdict
+from decimal import Decimal
+from types import SimpleNamespace
 from typing import Any
 
 import pyarrow as pa
@@ -32,12 +33,13 @@ def jsonl(table: pa.Table, first_row: int) -> str:
 
 def delimited(table: pa.Table, first_row: int, *, delimiter: str) -> str:
     """Lists and structs are JSON in their cells."""
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter=delimiter)
+    lines: list[str] = []
+    writer = csv.writer(SimpleNamespace(write=lines.append), delimiter=delimiter)
     if first_row == 0:
         writer.writerow(map(_cell, table.column_names))
     writer.writerows(map(_cell, row.values()) for row in _rows(table))
-    return text.getvalue()
+    # With "\n" as its line end, the csv module of Python 3.11 would not quote a "\r" in a cell.
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def conll(table: pa.Table, first_row: int) -> str:
@@ -132,9 +134,17 @@ def _text(value: Any) -> str:
 
 def _json(value: Any) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_text)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_json_value)
     except ValueError:  # JSON has no NaN or infinity
         return _json(_finite(value))
+
+
+def _json_value(value: Any) -> int | float | str:
+    if not isinstance(value, Decimal):
+        return _text(value)
+    if value == int(value):
+        return int(value)
+    return float(value) if Decimal(repr(float(value))) == value else str(value)
 
 
 def _finite(value: Any) -> Any:
@@ -154,6 +164,9 @@ def _printable(array: pa.Array) -> pa.Array:
     """Times as text, which keeps nanoseconds, and float32 by its own shortest digits: 0.1, not 0.10000000149."""
     if pa.types.is_list(array.type):
         return with_values(array, _printable(array.flatten()))
+    if pa.types.is_struct(array.type) and array.type.num_fields:
+        fields = [_printable(field) for field in array.flatten()]
+        return pa.StructArray.from_arrays(fields, [field.name for field in array.type], mask=array.is_null())
     if pa.types.is_float32(array.type):
         return array.cast(pa.string()).cast(pa.float64())
     is_time = pa.types.is_timestamp(array.type) or pa.types.is_date(array.type) or pa.types.is_time(array.type)

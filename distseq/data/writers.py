@@ -5,7 +5,7 @@ from __future__ import annotations
 import lzma
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -47,14 +47,17 @@ def write_tables(tables: Iterable[pa.Table], output: str | Path | Location) -> i
     if (first := next(tables, None)) is None:
         raise InputError(f"there are no rows to write to {location}")
     rows = 0
-    with location.replacing() as draft, _open(draft, compression) as stream:
-        with _WRITERS[format](stream, first.schema) as write:
-            for table in chain([first], tables):
-                with _writing(location):
-                    write(table)
-                rows += table.num_rows
+    with ExitStack() as stack:  # faults of the code that makes the tables pass through as they are
         with _writing(location):
-            stream.close()
+            draft = stack.enter_context(location.replacing())
+            stream = stack.enter_context(_open(draft, compression))
+            write = stack.enter_context(_WRITERS[format](stream, first.schema))
+        for table in chain([first], tables):
+            with _writing(location):
+                write(table)
+            rows += table.num_rows
+        with _writing(location):
+            stack.close()
     return rows
 
 
@@ -80,12 +83,11 @@ def _writing(location: Location) -> Iterator[None]:
 @contextmanager
 def _open(location: Location, compression: str | None) -> Iterator[Any]:
     is_xz = compression == "xz"
-    with location.filesystem.open_output_stream(location.path, compression=None if is_xz else compression) as stream:
-        if not is_xz:
-            yield stream
-            return
-        with lzma.open(stream, "wb") as compressed:
-            yield compressed
+    with (
+        location.filesystem.open_output_stream(location.path, compression=None if is_xz else compression) as stream,
+        lzma.open(stream, "wb") if is_xz else nullcontext(stream) as content,
+    ):
+        yield content
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import lzma
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
@@ -59,7 +59,8 @@ class File:
         is_xz = self.compression == "xz"  # the one that Arrow lacks
         filesystem, path = self.location.filesystem, self.location.path
         with filesystem.open_input_stream(path, compression=None if is_xz else self.compression) as stream:
-            yield lzma.open(stream) if is_xz else stream
+            with lzma.open(stream) if is_xz else nullcontext(stream) as content:
+                yield content
 
     def seekable(self) -> pa.NativeFile:
         if not self.compression:
@@ -89,7 +90,7 @@ def find_files(where: Any, format: str | None) -> list[File]:
     if kind == fs.FileType.Directory:
         files = _one_format(list(_walk(location, name.rstrip("/"), ["**"], {})), name, format)
     elif _WILDCARD.search(location.path):
-        root, pattern = location, []
+        root, pattern = location.parent, [location.name]
         while _WILDCARD.search(root.path) and not root.exists():
             root, pattern = root.parent, [root.name, *pattern]
         prefix = "/".join(name.rstrip("/").split("/")[: -len(pattern)])

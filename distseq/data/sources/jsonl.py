@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -28,8 +29,15 @@ class JsonLines(TextFile):
         self.schema, self.rows = pa.schema([]), 0
         for block in self.filled_lines():
             self._check_shape(block)
-            self.schema = self._widened(block)
-            self.rows += len(block)
+            while len(block):  # small steps at first, as memory grows with rows times distinct keys
+                step, block = block[: 64 + self.rows], block[64 + self.rows :]
+                self.schema = self._widened(step)
+                self.rows += len(step)
+                if _count_keys(pa.struct(self.schema)) > limits.MAX_JSON_KEYS:
+                    raise InputError(
+                        f"{self.at_line(step.numbers[-1])}: over the limit of {limits.MAX_JSON_KEYS:,} distinct keys; "
+                        "store keys that vary from row to row as lists"
+                    )
 
     def tables(self, wanted: pa.Schema) -> Iterator[pa.Table]:
         # The file's own types: another file's may be ones that JSON cannot be parsed as.
@@ -78,7 +86,13 @@ def parse_objects(lines: pa.Array, schema: pa.Schema | None = None) -> pa.Table:
 
 
 def infer_schema(lines: pa.Array) -> pa.Schema:
-    return pa.schema((column.name, _without_dates(column.type)) for column in parse_objects(lines).schema)
+    table = parse_objects(lines)
+    types = {column.name: _without_dates(column.type) for column in table.schema}
+    for name, kind in types.items():
+        if kind == pa.float64() and pc.max(pc.abs(table[name])).as_py() >= 2**63:
+            with suppress(pa.ArrowInvalid):  # hashes used as ids overflow int64, and a float would round them
+                types[name] = parse_objects(lines, pa.schema([(name, pa.decimal128(38))])).schema.types[0]
+    return pa.schema(types)
 
 
 def first_too_deep(lines: pa.Array) -> int | None:
@@ -91,6 +105,10 @@ def first_too_deep(lines: pa.Array) -> int | None:
             if np.cumsum(np.where(brackets == ord("{"), 1, -1)).max(initial=0) > _SAFE_DEPTH:
                 return int(row)
     return None
+
+
+def _count_keys(kind: pa.DataType) -> int:
+    return sum(pa.types.is_struct(kind) + _count_keys(kind.field(index).type) for index in range(kind.num_fields))
 
 
 def _without_dates(kind: pa.DataType) -> pa.DataType:

@@ -12,6 +12,7 @@ from distseq.data.sources.types import is_list, is_spark_vector
 from distseq.errors import InputError
 
 MAX_DEPTH = 16
+MAX_JSON_KEYS = 10_000
 MAX_ROW_BYTES = 64 << 20
 TABLE_BYTES = 4 << 20
 PIECE_BYTES = 64 << 20

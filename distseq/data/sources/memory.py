@@ -14,6 +14,7 @@ from distseq.data.sources.source import Part, Source
 from distseq.data.sources.types import common_type, conform, is_list, lists_of, plain_type, with_values
 from distseq.errors import InputError
 
+_DATASET_BATCH_ROWS = 10_000
 _CONVERSION_FAULTS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
@@ -61,11 +62,14 @@ def _as_table(data: Any, name: str) -> pa.Table:
     if _is_instance(data, "datasets", "DatasetDict"):
         raise InputError(f"{name} holds several splits ({', '.join(data)}); pass one, as in data[{next(iter(data))!r}]")
     if _is_instance(data, "datasets", "Dataset"):
-        table = data.with_format("arrow")[:]  # follows the index mapping of shuffle, select and filter
+        batches = data.with_format("arrow").iter(_DATASET_BATCH_ROWS)  # follows shuffle, select and filter
+        # After those each row is a chunk of its own. Other batches stay mapped from their files.
+        tables = [one.combine_chunks() if len(one.to_batches()) > 100 else one for one in batches]
+        table = pa.concat_tables(tables) if tables else pa.table({})
         return pa.table({key: _label_names(table[key], data.features[key]) for key in table.column_names})
     if _is_instance(data, "pandas", "DataFrame"):
-        frame = data.reset_index([level for level in data.index.names if level and level not in data.columns] or [])
-        return _from_columns([(key, series.array) for key, series in frame.items()], name)
+        frame = data.reset_index([level for level in data.index.names if level and level not in data.columns])
+        return _from_columns(list(frame.items()), name)
     if hasattr(data, "__arrow_c_stream__"):
         return data if isinstance(data, pa.Table) else pa.table(data)
     if isinstance(data, Mapping):
@@ -105,14 +109,14 @@ def _as_array(values: Any, depth: int = 0) -> pa.Array:
         raise RecursionError
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    if hasattr(values, "__arrow_array__"):  # pandas' own types
-        return pa.array(values)
-    values = _from_tensor(values.to_numpy() if hasattr(values, "to_numpy") else values)
+    if _is_instance(values, "pandas", "Series"):
+        return _as_array(values.to_numpy()) if values.dtype == object else pa.array(values)
+    values = _from_tensor(values)
     if isinstance(values, np.ndarray) and values.dtype != object:
         if values.ndim == 1:
             return pa.array(values)
-        steps = values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
-        return lists_of(_as_array(steps, depth + 1), np.full(len(values), values.shape[1]))
+        flat = values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+        return lists_of(_as_array(flat, depth + 1), np.full(len(values), values.shape[1]))
     kinds = set(map(type, values))
     if any(hasattr(kind, "detach") for kind in kinds):
         return _as_array([_from_tensor(value) for value in values], depth)
@@ -129,7 +133,7 @@ def _as_array(values: Any, depth: int = 0) -> pa.Array:
     filled = [row for row in rows if len(row)]
     is_numeric = all(isinstance(row, np.ndarray) and row.dtype.kind in "biuf" for row in filled)
     if is_numeric and len({row.shape[1:] for row in filled}) == 1:
-        steps = np.concatenate(filled)
+        steps: Any = np.concatenate(filled)
     else:
         steps = [step for row in filled for step in row]
     lengths = [0 if is_missing else len(value) for value, is_missing in zip(values, missing, strict=True)]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from distseq.data.sources.columnar import read_arrow, read_parquet
 from distseq.data.sources.conll import Conll, ConllU
+from distseq.data.sources.delimited import Delimited
 from distseq.data.sources.files import File, find_files, partition_values, shown
+from distseq.data.sources.grouping import grouped
 from distseq.data.sources.jsonl import JsonLines
 from distseq.data.sources.lines import PlainText, is_blank, matches, read_lines
 from distseq.data.sources.memory import memory_source
@@ -21,7 +24,14 @@ from distseq.read_options import ReadOptions
 from distseq.storage import Location
 
 _BINARY_READERS = {"parquet": read_parquet, "arrow": read_arrow}
-_TEXT_READERS = {"jsonl": JsonLines, "conllu": ConllU, "conll": Conll, "text": PlainText}
+_TEXT_READERS: dict[str, Callable[[File, ReadOptions], Part]] = {
+    "jsonl": JsonLines,
+    "csv": Delimited,
+    "tsv": partial(Delimited, usual_delimiter="\t"),
+    "conllu": ConllU,
+    "conll": Conll,
+    "text": PlainText,
+}
 _PATH_TYPES = (str, os.PathLike, Location)
 _OPENING_THREADS = 4
 
@@ -36,7 +46,7 @@ def open_source(data: Any, options: ReadOptions | None = None, *, scratch: Locat
         source = _file_source(paths, options)
     else:
         source = memory_source(data)
-    return source
+    return grouped(source, options, scratch) if options.group_by else source
 
 
 def _file_source(paths: Sequence[Any], options: ReadOptions) -> Source:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -167,6 +168,8 @@ def reading(name: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, EOFError, LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"cannot read {name}: {os.strerror(error.errno)}") from None
         raise InputError(f"cannot read {name} (is it truncated or damaged?): {str(error)[:300].strip()}") from None
 
 
