@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from distseq.nn.carry import carried
 from distseq.nn.fusion import is_rowwise, rowwise
+from distseq.nn.layer import uncarried
 from distseq.nn.randomness import as_rows, call_keys
 from distseq.nn.reducers import Reduce, Reducer
 from distseq.nn.tables import leaves, map_leaves
@@ -17,7 +17,6 @@ from distseq.ragged import Ragged
 
 _FEWEST_ELEMENTS = 32  # below this, looking for repeats costs more than it saves
 _MOST_DISTINCT = 0.9
-_NO_MODULES = Module()
 
 
 @rowwise
@@ -44,7 +43,7 @@ class MapReduce(Module):
         return grouped if self.reducer is None else self.reducer(grouped)
 
     def _map(self, elements: Any) -> Any:
-        with carried(_NO_MODULES, {}):  # state is carried for rows, and the next pass has other elements
+        with uncarried():  # state is carried for rows, and the next pass has other elements
             return self.mapper(elements)
 
     def _repeats(self, x: Any) -> tuple[np.ndarray, np.ndarray] | None:

@@ -9,6 +9,7 @@ from torch.nn import Linear, Module, Sequential, Tanh
 from distseq.errors import suggestion
 from distseq.kernels import segments
 from distseq.nn.fusion import rowwise
+from distseq.nn.layer import check_positive
 from distseq.nn.tables import map_leaves
 from distseq.ragged import Layout, Ragged
 
@@ -34,9 +35,7 @@ class Reducer(Module):
 
     def _reduce_innermost(self, x: Tensor | Ragged) -> Tensor | Ragged:
         rows = x if isinstance(x, Ragged) else Ragged.from_dense(x)
-        if isinstance(rows.values, Ragged):
-            return rows.with_values(self._reduce_innermost(rows.values))
-        return self.reduce(rows.values, rows.layout)
+        return rows.with_innermost(self.reduce(rows.flat, rows.layouts[-1]))
 
 
 @rowwise
@@ -62,8 +61,7 @@ class TopKMean(Reducer):
 
     def __init__(self, k: int) -> None:
         super().__init__()
-        if k < 1:
-            raise ValueError(f"k must be 1 or more, got {k}")
+        check_positive(k=k)
         self.k = k
 
     def reduce(self, values: Tensor, layout: Layout) -> Tensor:

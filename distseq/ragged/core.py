@@ -54,6 +54,11 @@ class Ragged:
         return self.values.flat if isinstance(self.values, Ragged) else self.values
 
     @property
+    def innermost(self) -> Ragged:
+        """The Ragged whose values are `flat`."""
+        return self.values.innermost if isinstance(self.values, Ragged) else self
+
+    @property
     def layouts(self) -> tuple[Layout, ...]:
         """One for each ragged axis, outermost first."""
         return (self.layout, *self.values.layouts) if isinstance(self.values, Ragged) else (self.layout,)
@@ -103,6 +108,10 @@ class Ragged:
 
     def with_flat(self, flat: Tensor) -> Ragged:
         return self.with_values(self.values.with_flat(flat) if isinstance(self.values, Ragged) else flat)
+
+    def with_innermost(self, rows: Tensor | Ragged) -> Any:
+        """Replaces each row of `innermost`, with other steps or with one value."""
+        return self.with_values(self.values.with_innermost(rows)) if isinstance(self.values, Ragged) else rows
 
     def to(self, *args: Any, **kwargs: Any) -> Ragged:
         """As Tensor.to. Lengths stay on the host."""
@@ -191,7 +200,7 @@ class Ragged:
     def from_padded(padded: Tensor, lengths: Tensor | Sequence[int]) -> Ragged:
         """From [rows, steps, ...]."""
         lengths = torch.as_tensor(lengths).long().cpu()
-        layout = Layout(_checked(lengths, int(lengths.sum())), int(lengths.sum()))
+        layout = Layout.of(_checked(lengths, int(lengths.sum())))
         if len(lengths) != len(padded) or layout.max_length > padded.size(1):
             raise ValueError(
                 f"{len(lengths)} lengths of up to {layout.max_length} do not fit a padded {tuple(padded.shape)}"

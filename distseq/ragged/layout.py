@@ -19,6 +19,10 @@ class Layout:
         self.steps = steps
         self._cache: dict[Hashable, Any] = {}
 
+    @staticmethod
+    def of(lengths: Tensor) -> Layout:
+        return Layout(lengths, _size(lengths.sum()))
+
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._cache:
             # An index first needed under inference_mode must still serve a later backward pass.
@@ -55,12 +59,7 @@ class Layout:
 
     @property
     def max_length(self) -> int:
-        return self.cached("max_length", self._longest)
-
-    def _longest(self) -> int:
-        longest: Any = torch.cat([self.lengths, self.lengths.new_zeros(1)]).max().item()  # symbolic under export
-        torch._check(longest >= 0)
-        return longest
+        return self.cached("max_length", lambda: _size(torch.cat([self.lengths, self.lengths.new_zeros(1)]).max()))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
@@ -73,3 +72,9 @@ class Layout:
 
     def __reduce__(self) -> tuple[type[Layout], tuple[Tensor, int]]:
         return Layout, (self.lengths, self.steps)
+
+
+def _size(scalar: Tensor) -> int:
+    size: Any = scalar.item()  # under export, a symbol
+    torch._check(size >= 0)
+    return size
