@@ -1,15 +1,41 @@
-"""Dropout whose mask is a hash of a key and a column, so that it is the same on any device and is never stored."""
+"""Dropout whose mask is a hash of a key and a column, so that it is the same on any device."""
+
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from distseq.kernels.dispatch import can_compile
 
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B9, 0x7FEB352D, 0x846CA68B  # the last two are lowbias32's multipliers
 
 
 def keyed_dropout(x: Tensor, keys: np.ndarray, p: float) -> Tensor:
     """x [rows, width] with a share `p` zeroed and the rest scaled up; `keys` [rows] is uint64."""
+    if keys.shape != x.shape[:1] or keys.dtype != np.uint64:
+        raise ValueError(f"keys must be uint64 of shape {tuple(x.shape[:1])}, got {keys.dtype} of {keys.shape}")
+    keys = np.ascontiguousarray(keys)
+    if x.dtype == torch.float32 and can_compile(x):
+        return _Compiled.apply(x, keys, p)
     return keyed_dropout_reference(x, keys, p)
+
+
+class _Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keys: np.ndarray, p: float) -> Tensor:
+        from distseq.kernels.dropout_loops import drop
+        from distseq.kernels.segments_cpu import threads_for
+
+        ctx.keys, ctx.p, output = keys, p, x.new_empty(x.shape)
+        settings = {"threshold": _threshold(p), "golden": _GOLDEN, "first": _FIRST, "second": _SECOND}
+        arrays = {"x": x.contiguous(), "keys": keys, "output": output, "scale": np.array([_scale(p)], np.float32)}
+        drop(threads_for(x), rows=x.size(0), width=x.size(1), **arrays, **settings)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> Any:
+        return keyed_dropout(d_output, ctx.keys, ctx.p), None, None
 
 
 def keyed_dropout_reference(x: Tensor, keys: np.ndarray, p: float) -> Tensor:

@@ -1,14 +1,18 @@
 """Reductions over each row of flat values [steps, ...], giving [rows, ...]. An empty row gives zeros."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from distseq.kernels.dispatch import can_compile
 from distseq.ragged import Layout
 
 
 def segment_sum(values: Tensor, layout: Layout) -> Tensor:
+    if cpu := _compiled(values):
+        return cpu.Sum.apply(values.contiguous(), layout)
     return segment_sum_reference(values, layout)
 
 
@@ -24,6 +28,8 @@ def segment_mean(values: Tensor, layout: Layout) -> Tensor:
 
 def segment_max(values: Tensor, layout: Layout) -> Tensor:
     """Ties share the gradient, as in torch.amax."""
+    if cpu := _compiled(values):
+        return cpu.Max.apply(values.contiguous(), layout, segment_max_reference)
     return segment_max_reference(values, layout)
 
 
@@ -47,11 +53,31 @@ def segment_softmax(scores: Tensor, layout: Layout) -> Tensor:
 
 def segment_pool(values: Tensor, scores: Tensor, layout: Layout) -> Tensor:
     """The mean of values [steps, width] under the softmax of scores [steps]."""
+    if scores.shape != values.shape[:1]:
+        raise ValueError(f"scores must have shape {tuple(values.shape[:1])}, got {tuple(scores.shape)}")
+    if cpu := _compiled(values, scores):
+        return cpu.Pool.apply(values.contiguous(), scores.contiguous(), layout, segment_pool_reference)
     return segment_pool_reference(values, scores, layout)
 
 
 def segment_pool_reference(values: Tensor, scores: Tensor, layout: Layout) -> Tensor:
     return segment_sum_reference(values * segment_softmax(scores, layout)[:, None], layout)
+
+
+def tanh_score(x: Tensor, projection: Tensor, bias: Tensor, weight: Tensor) -> Tensor:
+    """The score [steps] that additive attention gives each of x [steps, features]."""
+    tensors = x, projection, bias, weight
+    if (
+        not torch.is_autocast_enabled("cpu")
+        and bias.shape == weight.shape == projection.shape[:1]
+        and (cpu := _compiled(*tensors))
+    ):
+        return cpu.TanhScore.apply(*(tensor.contiguous() for tensor in tensors), tanh_score_reference)
+    return tanh_score_reference(*tensors)
+
+
+def tanh_score_reference(x: Tensor, projection: Tensor, bias: Tensor, weight: Tensor) -> Tensor:
+    return torch.nn.functional.linear(x, projection, bias).tanh() @ weight
 
 
 def segment_first(values: Tensor, layout: Layout) -> Tensor:
@@ -69,6 +95,15 @@ def segment_top_mean(values: Tensor, layout: Layout, k: int) -> Tensor:
     by_row = by_value.gather(0, here.row_ids[by_value].argsort(dim=0, stable=True))
     top = values.gather(0, by_row).masked_fill(_column(here.positions >= k, values), 0)
     return segment_sum(top, layout) / _column(here.lengths.clamp(1, k), values)
+
+
+def _compiled(*tensors: Tensor) -> Any:
+    """The module of compiled reductions, if it serves these tensors."""
+    if can_compile(*tensors) and all(tensor.dtype == torch.float32 and tensor.numel() for tensor in tensors):
+        from distseq.kernels import segments_cpu
+
+        return segments_cpu
+    return None
 
 
 def _take(values: Tensor, places: Tensor, layout: Layout) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn import Linear, Module, Sequential, Tanh
 
 from distseq.errors import suggestion
 from distseq.kernels import segments
-from distseq.nn.fusion import rowwise
+from distseq.nn.fusion import is_stepwise, rowwise
 from distseq.nn.layer import check_positive
 from distseq.nn.tables import map_leaves
 from distseq.ragged import Layout, Ragged
@@ -107,6 +107,9 @@ class Attention(_Pooling):
         self.score = Sequential(Linear(features, hidden), Tanh(), Linear(hidden, 1, bias=False))
 
     def scores(self, values: Tensor) -> Tensor:
+        first, _, last = self.score
+        if tuple(map(type, self.score)) == (Linear, Tanh, Linear) and is_stepwise(self.score):
+            return segments.tanh_score(values, first.weight, first.bias, last.weight.squeeze(0))
         return self.score(values).squeeze(-1)
 
 
