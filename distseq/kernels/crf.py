@@ -1,10 +1,12 @@
 """Sums and maxima over the tag paths of a linear chain: the choice of path, and the plain reference."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from distseq.kernels.dispatch import can_compile, through_reference
 from distseq.kernels.packing import Packing
 from distseq.ragged import Layout
 
@@ -21,17 +23,89 @@ class Chain(NamedTuple):
 
 def negative_log_likelihood(chain: Chain, layout: Layout, tags: Tensor) -> Tensor:
     """Summed over rows. `tags` is [steps]; a negative one is unknown, and summed over."""
-    return reference_loss(chain, layout, tags)
+    if not can_compile(*chain, tags):
+        return reference_loss(chain, layout, tags)
+    loss: Tensor = _Loss.apply(layout, tags, torch.is_grad_enabled(), *chain)
+    return loss
 
 
 def marginals(chain: Chain, layout: Layout) -> Tensor:
     """[steps, tags], without a gradient."""
-    return reference_marginals(chain, layout)
+    if not can_compile(*chain):
+        return reference_marginals(chain, layout)
+    return _forward_backward(chain, layout, None, with_gradients=True)[1][0]
 
 
 def best_paths(chain: Chain, layout: Layout) -> Tensor:
     """[steps]: the tags of each row's highest-scoring path."""
-    return reference_paths(chain, layout)
+    if torch.compiler.is_exporting():
+        from distseq.kernels import exportable
+
+        return exportable.best_paths(*chain, layout)
+    if not can_compile(*chain):
+        return reference_paths(chain, layout)
+    from distseq.kernels.crf_loops import viterbi
+
+    path = np.empty(layout.steps, np.int64)
+    viterbi(**_job(chain, layout), path=path)
+    return torch.from_numpy(path)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layout: Layout, tags: Tensor, is_grad_enabled: bool, *chain: Tensor) -> Tensor:
+        with_gradients = is_grad_enabled and any(ctx.needs_input_grad)
+        total, gradients = _forward_backward(Chain(*chain), layout, tags.contiguous(), with_gradients)
+        ctx.layout = layout
+        ctx.save_for_backward(tags, *chain, *gradients)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        tags, *saved = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, None, None, *(d_total * gradient for gradient in saved[4:])
+        gradients = through_reference(
+            lambda *chain: reference_loss(Chain(*chain), ctx.layout, tags), saved[:4], d_total
+        )
+        return None, None, None, *gradients
+
+
+def _job(chain: Chain, layout: Layout) -> dict[str, Any]:
+    arrays = {
+        name: np.maximum(part.detach().numpy(), IMPOSSIBLE, dtype=np.float64, order="C")
+        for name, part in chain._asdict().items()
+    }
+    size = chain.emissions.size(1)
+    if (shapes := [array.shape for array in arrays.values()]) != [(layout.steps, size), (size, size), (size,), (size,)]:
+        raise ValueError(f"emissions, transitions, start and end must agree on the number of tags, got shapes {shapes}")
+    scores = np.empty((layout.max_length, size))
+    return {**arrays, "rows": len(layout.lengths), "offsets": layout.offsets, "size": size, "scores": scores}
+
+
+def _forward_backward(
+    chain: Chain, layout: Layout, tags: Tensor | None, with_gradients: bool
+) -> tuple[Tensor, list[Tensor]]:
+    from distseq.kernels.crf_loops import forward_backward
+
+    job, total = _job(chain, layout), np.zeros(())
+    gradients = {f"d_{name}": np.zeros_like(job[name]) if with_gradients else None for name in Chain._fields}
+    shifts = job["transitions"].max(0)
+    forward_backward(
+        **job,
+        **gradients,
+        tags=tags,
+        shifts=shifts,
+        factors=np.exp(job["transitions"] - shifts),
+        scaled=np.empty_like(job["scores"]),
+        sums=np.empty_like(job["scores"]),
+        shares=np.empty_like(shifts),
+        total=total,
+    )
+    results = [
+        torch.from_numpy(array).to(chain.start.dtype) for array in (total, *gradients.values()) if array is not None
+    ]
+    return results[0], results[1:]
 
 
 def reference_loss(chain: Chain, layout: Layout, tags: Tensor) -> Tensor:

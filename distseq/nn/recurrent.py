@@ -37,11 +37,9 @@ class _Recurrent(nn.Module):
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.bidirectional, self.bias, self.dropout = bidirectional, bias, dropout
         self.dropouts = nn.ModuleList(Dropout(dropout) for _ in range(num_layers - 1)) if dropout else None
-        width = self._gates * hidden_size
         for layer in range(num_layers):
-            shapes = [(width, self.output_size if layer else input_size), (width, hidden_size), (width,), (width,)]
-            for names in self._weight_names(layer):
-                for name, shape in zip(names, shapes, strict=False):
+            for own in self._weight_shapes(layer):
+                for name, shape in own.items():
                     self.register_parameter(name, nn.Parameter(torch.empty(shape)))
         self.reset_parameters()
 
@@ -53,9 +51,20 @@ class _Recurrent(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
 
-    def _weight_names(self, layer: int) -> list[list[str]]:
-        kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
-        return [[f"{kind}_l{layer}{side}" for kind in kinds] for side in ("", "_reverse")[: 1 + self.bidirectional]]
+    def _weight_shapes(self, layer: int) -> list[dict[str, tuple[int, ...]]]:
+        """By torch's names, for each direction."""
+        width, inputs = self._gates * self.hidden_size, self.output_size if layer else self.input_size
+        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (width, inputs), "weight_hh": (width, self.hidden_size)}
+        if self.bias:
+            shapes |= {"bias_ih": (width,), "bias_hh": (width,)}
+        sides = ("", "_reverse")[: 1 + self.bidirectional]
+        return [{f"{kind}_l{layer}{side}": shape for kind, shape in shapes.items()} for side in sides]
+
+    def _weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        weight: Tensor = getattr(self, name)
+        if weight.shape != shape:  # the compiled loops trust it
+            raise ValueError(f"{name} must have shape {list(shape)}, got {list(weight.shape)}")
+        return weight
 
     def forward(self, x: Batch) -> Batch:
         """From [rows, steps, input_size] to [rows, steps, output_size]. A nested Ragged runs on its innermost rows.
@@ -63,7 +72,7 @@ class _Recurrent(nn.Module):
         Inside `carried` a one-way layer goes on from its last state; a bidirectional one always starts from zeros.
         """
         if self.bidirectional or torch.compiler.is_exporting() or not is_carried(self):
-            return self._layers(x, None)[0]
+            return self._layers(x, None, keep_state=False)[0]
         before = recall(self)
         output, state = self.run(x, before and [part.transpose(0, 1) for part in before])
         remember(self, [part.transpose(0, 1) for part in state])
@@ -74,10 +83,12 @@ class _Recurrent(nn.Module):
 
         A state is (h, c) for an LSTM and (h,) for a GRU, each [num_layers * directions, rows, hidden_size].
         """
-        output, last_states = self._layers(x, [state] if isinstance(state, Tensor) else state)
+        output, last_states = self._layers(x, [state] if isinstance(state, Tensor) else state, keep_state=True)
         return output, tuple(torch.cat(parts) for parts in zip(*last_states, strict=True))
 
-    def _layers(self, x: Batch, state: Sequence[Tensor] | None) -> tuple[Batch, list[Sequence[Tensor]]]:
+    def _layers(
+        self, x: Batch, state: Sequence[Tensor] | None, keep_state: bool
+    ) -> tuple[Batch, list[Sequence[Tensor]]]:
         if not isinstance(x, Ragged | Tensor):
             raise TypeError(f"{type(self).__name__} takes a Ragged or a tensor, got {type(x).__name__}")
         if x.dim() != (x.depth + 2 if isinstance(x, Ragged) else 3) or x.shape[-1] != self.input_size:
@@ -85,17 +96,15 @@ class _Recurrent(nn.Module):
         batch = x if isinstance(x, Ragged) else Ragged(x.flatten(0, 1), torch.full((x.size(0),), x.size(1)))
         layout, directions = batch.layouts[-1], 1 + self.bidirectional
         shape = (self.num_layers * directions, layout.lengths.size(0), self.hidden_size)
-        if state is None:
-            state = [batch.flat.new_zeros(shape)] * self._state_parts
-        elif (given := [tuple(part.shape) for part in state]) != [shape] * self._state_parts:
+        if state is not None and (given := [tuple(part.shape) for part in state]) != [shape] * self._state_parts:
             raise ValueError(f"state must have shapes {[shape] * self._state_parts}, got {given}")
         last_states = []
         for layer in range(self.num_layers):
             if layer and self.dropouts:
                 batch = self.dropouts[layer - 1](batch)
-            weights = [[getattr(self, name) for name in names] for names in self._weight_names(layer)]
-            first = [part[layer * directions : (layer + 1) * directions] for part in state]
-            output, last = recurrent_layer(batch.flat, layout, weights, first)
+            weights = [[self._weight(*entry) for entry in own.items()] for own in self._weight_shapes(layer)]
+            first = state and [part[layer * directions : (layer + 1) * directions] for part in state]
+            output, last = recurrent_layer(batch.flat, layout, weights, first, keep_state)
             batch = batch.with_flat(output)
             last_states.append(last)
         return batch if isinstance(x, Ragged) else batch.flat.view(*x.shape[:2], self.output_size), last_states

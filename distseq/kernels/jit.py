@@ -1,0 +1,130 @@
+"""Compiles a function of one record of arguments, caches it on disk, and runs it on torch's own threads."""
+
+import ctypes
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+from torch import Tensor
+
+# The CPU that Numba compiles for: its triple, name and features.
+TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+# For the functions that kernels call.
+subroutine = partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+class Kernel:
+    """`function(job)` as machine code. Every field of `job` is an int64: a number, or the address of an array.
+
+    The caller answers for each array's size and type. With several threads, each runs the whole function.
+    """
+
+    def __init__(self, function: Callable[[Any], None], fields: str) -> None:
+        self.function, self.fields = function, fields.split()
+
+    def __call__(self, threads: int = 1, **arguments: Tensor | np.ndarray | int | None) -> None:
+        openmp = _openmp() if threads > 1 else None
+        team = openmp[1] if openmp else (0, 0, 0)
+        job = (ctypes.c_int64 * (len(self.fields) + 3))(*(_number(arguments[name]) for name in self.fields), *team)
+        if openmp:
+            openmp[0](ctypes.c_void_p(self.compiled.address), job, threads, 0)
+        else:
+            self._entry(job)
+
+    @cached_property
+    def compiled(self) -> Any:
+        names = [*self.fields, "thread_number", "thread_count", "barrier"]
+        signature = types.void(numba.from_dtype(np.dtype([(name, np.int64) for name in names])))
+        # Numba's cache watches only the function's own file, and workers on unlike CPUs may share one folder.
+        sources = (inspect.getfile(self.function), *map(Path(__file__).with_name, ("jit.py", "simd.py")))
+        digest = hashlib.sha256(repr(TARGET).encode() + b"".join(Path(source).read_bytes() for source in sources))
+        self.function.__qualname__ = f"{self.function.__name__}_{digest.hexdigest()[:12]}"
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(self.function)
+        except (RuntimeError, OSError):  # no folder can be written
+            return numba.cfunc(signature, **_OPTIONS)(self.function)
+
+    @cached_property
+    def _entry(self) -> Any:
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.compiled.address)
+
+
+def kernel(fields: str) -> Callable[[Callable[[Any], None]], Kernel]:
+    return partial(Kernel, fields=fields)
+
+
+def _number(argument: Tensor | np.ndarray | int | None) -> int:
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    return argument.ctypes.data if isinstance(argument, np.ndarray) else argument or 0
+
+
+@cache
+def _openmp() -> tuple[Any, tuple[int, ...]] | None:
+    """torch's thread pool. A second pool would fight it for the cores, since idle OpenMP threads spin."""
+    library = ctypes.CDLL(torch._C.__file__)
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
+    if not all(hasattr(library, name) for name in names):
+        return None
+    parallel, *team = (getattr(library, name) for name in names)
+    return parallel, tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in team)
+
+
+def _caller(result: Any) -> Any:
+    """Calls the C function of no arguments at an address."""
+
+    @intrinsic
+    def call(typing: Any, address: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            kind = ir.FunctionType(ir.VoidType() if result is types.void else ir.IntType(32), [])
+            value = builder.call(builder.inttoptr(values[0], kind.as_pointer()), [])
+            return context.get_dummy_value() if result is types.void else value
+
+        return result(types.int64), build
+
+    return call
+
+
+_ask, _run = _caller(types.int32), _caller(types.void)
+
+
+@subroutine
+def my_share(job: Any, count: int) -> tuple[int, int]:
+    """The part of range(count) that falls to this thread."""
+    if not job.barrier:
+        return 0, count
+    thread, threads = _ask(job.thread_number), _ask(job.thread_count)
+    return count * thread // threads, count * (thread + 1) // threads
+
+
+@subroutine
+def wait_for_all(job: Any) -> None:
+    if job.barrier:
+        _run(job.barrier)
+
+
+def _pointer_to(element: Any) -> Any:
+    @intrinsic
+    def pointer(typing: Any, address: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), build
+
+    return pointer
+
+
+# An address as a flat array.
+floats, doubles, integers = map(_pointer_to, (types.float32, types.float64, types.int64))

@@ -1,0 +1,220 @@
+"""A vector register of float32 as a Numba type, so that kernels are vectorised by construction.
+
+Numba's own exp and tanh are scalar library calls, and it cannot hold a tile of a matrix product in registers.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+from distseq.kernels.jit import TARGET
+
+LANES = 16 if "+avx512f" in TARGET[2] else 8 if "+avx" in TARGET[2] else 4
+# A tile of 6 rows by 2 vectors takes 12 registers for sums and 3 for operands; AVX2 has 16.
+TILE_ROWS, PANEL = 6, 2 * LANES
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+
+
+class Vector(types.Type):
+    pass
+
+
+_vector, _int = Vector("Vector"), types.int64
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _constant(value: float, kind: ir.VectorType = _FLOATS) -> Any:
+    return ir.Constant(kind, [value] * LANES)
+
+
+def _splat(builder: Any, scalar: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, _INT(0)), empty, _constant(0, _INTS))
+
+
+def _llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values)
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _llvm(builder, f"fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+
+
+def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes `emit(builder, *values)` callable from kernels. A number is spread to every lane of a vector argument."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def name(*values: Any) -> Any:
+            raise TypeError(f"{emit.__name__} exists only inside a compiled kernel")
+
+        _define(name, emit, result, arguments, [types.Any] * len(arguments))
+        return name
+
+    return decorate
+
+
+def _define(name: Any, emit: Callable[..., Any], result: Any, wanted: Sequence[Any], patterns: Sequence[Any]) -> None:
+    class Typing(AbstractTemplate):
+        key = name
+
+        def generic(self, kinds: Any, keywords: Any) -> Any:
+            fits = all(p is types.Any or isinstance(kind, p) for kind, p in zip(kinds, patterns, strict=True))
+            return result(*kinds) if fits else None
+
+    infer_global(name, types.Function(Typing))
+
+    @lower_builtin(name, *patterns)
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        values = [
+            _splat(builder, context.cast(builder, value, kind, types.float32))
+            if goal is _vector and not isinstance(kind, Vector)
+            else context.cast(builder, value, kind, goal)
+            for value, kind, goal in zip(given, signature.args, wanted, strict=True)
+        ]
+        return emit(builder, *values) or context.get_dummy_value()
+
+
+for _symbol, _name in {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul"}.items():
+    for _patterns in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
+        _define(_symbol, getattr(ir.IRBuilder, _name), _vector, (_vector, _vector), _patterns)
+
+
+def _address(builder: Any, array: Any, index: Any, kind: Any = _FLOATS) -> Any:
+    element = builder.gep(builder.inttoptr(array, _FLOAT.as_pointer()), [index])
+    return builder.bitcast(element, kind.as_pointer())
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", ir.Constant(_INTS, list(range(LANES))), _splat(builder, builder.trunc(count, _INT)))
+
+
+@_operation(_vector, _int, _int, _int)
+def load(builder: Any, array: Any, index: Any, count: Any) -> Any:
+    """array[index : index + min(count, LANES)], followed by zeros."""
+    address, value = _address(builder, array, index), cgutils.alloca_once(builder, _FLOATS)
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+        with whole:
+            builder.store(builder.load(address, align=4), value)
+        with part:
+            operands = address, _INT(4), _first_lanes(builder, count), _constant(0)
+            builder.store(_llvm(builder, f"masked.load.v{LANES}f32.p0", _FLOATS, *operands), value)
+    return builder.load(value)
+
+
+@_operation(types.void, _int, _int, _int, _vector)
+def store(builder: Any, array: Any, index: Any, count: Any, value: Any) -> None:
+    address = _address(builder, array, index)
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+        with whole:
+            builder.store(value, address, align=4)
+        with part:  # slow on AMD, so not for every vector
+            operands = value, address, _INT(4), _first_lanes(builder, count)
+            _llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), *operands)
+
+
+def _prefetch(builder: Any, array: Any, index: Any) -> None:
+    _llvm(builder, "prefetch.p0", ir.VoidType(), _address(builder, array, index, ir.IntType(8)), *map(_INT, (0, 3, 1)))
+
+
+prefetch = _operation(types.void, _int, _int)(_prefetch)
+
+
+@_operation(_vector, _vector)
+def spread(builder: Any, value: Any) -> Any:
+    return value
+
+
+@_operation(_vector, _vector, _int, _vector)
+def fill_from(builder: Any, value: Any, count: Any, filler: Any) -> Any:
+    """`filler` in the lanes from `count` on."""
+    return builder.select(_first_lanes(builder, count), value, filler)
+
+
+@_operation(_vector, _vector, _vector)
+def maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@_operation(types.float32, _vector)
+def largest(builder: Any, value: Any) -> Any:
+    return _llvm(builder, f"vector.reduce.fmax.v{LANES}f32", _FLOAT, value)
+
+
+@_operation(types.float32, _vector)
+def total(builder: Any, value: Any) -> Any:
+    return _llvm(builder, f"vector.reduce.fadd.v{LANES}f32", _FLOAT, _FLOAT(0), value)
+
+
+@_operation(_vector, _vector)
+def flush(builder: Any, value: Any) -> Any:
+    """Zero in place of a number so small that its products would be denormal, which many CPUs handle very slowly."""
+    is_tiny = builder.fcmp_ordered("<", _llvm(builder, f"fabs.v{LANES}f32", _FLOATS, value), _constant(1e-30))
+    return builder.select(is_tiny, _constant(0), value)
+
+
+def _exp_parts(builder: Any, x: Any) -> tuple[Any, Any]:
+    """(scale, rest) with exp(x) = scale * (1 + rest), for x clamped to where that is a normal float. NaN stays."""
+    for relation, bound in ("<", _constant(-60)), (">", _constant(60)):
+        x = builder.select(builder.fcmp_ordered(relation, x, bound), bound, x)
+    # Adding 1.5 * 2**23 rounds to a whole number and leaves it in the low bits, here with the exponent's bias.
+    rounder = _constant(1.5 * 2**23 + 127)
+    shifted = _fma(builder, x, _constant(1 / math.log(2)), rounder)
+    power = builder.fsub(shifted, rounder)
+    for part in 355 / 512, math.log(2) - 355 / 512:  # the first product is exact
+        x = _fma(builder, power, _constant(-part), x)
+    series = _constant(1 / math.factorial(7))
+    for order in range(6, 0, -1):
+        series = _fma(builder, series, x, _constant(1 / math.factorial(order)))
+    scale = builder.bitcast(builder.shl(builder.bitcast(shifted, _INTS), _constant(23, _INTS)), _FLOATS)
+    return scale, builder.fmul(series, x)
+
+
+@_operation(_vector, _vector)
+def exp(builder: Any, x: Any) -> Any:
+    scale, rest = _exp_parts(builder, x)
+    return _fma(builder, scale, rest, scale)
+
+
+@_operation(_vector, _vector)
+def sigmoid(builder: Any, x: Any) -> Any:
+    scale, rest = _exp_parts(builder, builder.fneg(x))
+    return builder.fdiv(_constant(1), _fma(builder, scale, rest, builder.fadd(scale, _constant(1))))
+
+
+@_operation(_vector, _vector)
+def tanh(builder: Any, x: Any) -> Any:
+    scale, rest = _exp_parts(builder, builder.fadd(x, x))
+    less_one = _fma(builder, scale, rest, builder.fsub(scale, _constant(1)))  # keeps its precision near zero
+    return builder.fdiv(less_one, builder.fadd(less_one, _constant(2)))
+
+
+@_operation(types.void, *[_int] * 7)
+def add_tile(builder: Any, sums: Any, stride: Any, rows: Any, a: Any, a_stride: Any, depth: Any, panel: Any) -> None:
+    """sums[:rows, :PANEL] += a[:rows, :depth] @ panel[depth, PANEL], for 1 to TILE_ROWS rows."""
+
+    def index(row: Any, width: Any, column: Any) -> Any:
+        row, width, column = (depth.type(part) if isinstance(part, int) else part for part in (row, width, column))
+        return builder.add(builder.mul(row, width), column)
+
+    for height in range(1, TILE_ROWS + 1):
+        with builder.if_then(builder.icmp_signed("==", rows, rows.type(height))):
+            cells = [(row, column) for row in range(height) for column in (0, LANES)]
+            registers = {cell: cgutils.alloca_once_value(builder, _constant(0)) for cell in cells}
+            with cgutils.for_range(builder, depth) as loop:
+                for (row, column), register in registers.items():
+                    left = builder.load(_address(builder, a, index(row, a_stride, loop.index), _FLOAT))
+                    right = builder.load(_address(builder, panel, index(loop.index, PANEL, column)), align=4)
+                    builder.store(_fma(builder, _splat(builder, left), right, builder.load(register)), register)
+            for (row, column), register in registers.items():
+                address = _address(builder, sums, index(row, stride, column))
+                builder.store(builder.fadd(builder.load(address, align=4), builder.load(register)), address, align=4)
