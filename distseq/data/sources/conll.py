@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from distseq.data.sources import limits
 from distseq.data.sources.files import File
-from distseq.data.sources.lines import Numbered, TextFile, is_blank, matches
+from distseq.data.sources.lines import Numbered, TextFile, concatenated, is_blank, matches, sample_of
 from distseq.data.sources.types import list_lengths, lists_of
 from distseq.errors import InputError
 from distseq.read_options import ReadOptions
@@ -71,13 +71,13 @@ class SentenceFile(TextFile):
         held: list[Numbered] = []
         for block in self.lines():
             if len(blanks := np.flatnonzero(is_blank(block.items))):
-                yield _concatenated([*held, block[: blanks[-1]]])
+                yield concatenated([*held, block[: blanks[-1]]])
                 held, block = [], block[blanks[-1] :]
             held.append(block)
             if sum(lines.items.nbytes for lines in held) > limits.MAX_ROW_BYTES:
                 raise limits.too_long(self.at_line(held[0].numbers[0]))
         if held:
-            yield _concatenated(held)
+            yield concatenated(held)
 
 
 class ConllU(SentenceFile):
@@ -117,7 +117,7 @@ class Conll(SentenceFile):
     def __init__(self, file: File, options: ReadOptions) -> None:
         super().__init__(file, options)
         self.schema, self.rows = pa.schema([]), 0
-        if (sample := next(self.filled_lines(), None)) is None:
+        if (sample := sample_of(self.filled_lines())) is None:
             return
         uncommented = sample[~matches(sample.items, "^(# |-DOCSTART-)")]
         lines = (uncommented if len(uncommented) else sample).items
@@ -148,10 +148,6 @@ class Conll(SentenceFile):
     def tables(self, wanted: pa.Schema) -> Iterator[pa.Table]:
         for block in self.sentences():
             yield pa.table({name: block.field(self.schema.get_field_index(name)) for name in wanted.names})
-
-
-def _concatenated(blocks: list[Numbered]) -> Numbered:
-    return Numbered(pa.concat_arrays([one.items for one in blocks]), np.concatenate([one.numbers for one in blocks]))
 
 
 def _comments(block: Sentences) -> dict[str, pa.Array]:

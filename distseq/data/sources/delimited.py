@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distseq.data.sources import cells
-from distseq.data.sources.cells import NUMBERS, Kind
+from distseq.data.sources.cells import NUMBERS, Census, Kind
 from distseq.data.sources.files import File
-from distseq.data.sources.lines import Numbered, TextFile, is_blank
-from distseq.data.sources.records import SAMPLE_ROWS, find_dialect, records, title_rows
-from distseq.data.sources.types import common_type, list_lengths, lists_of
+from distseq.data.sources.lines import Numbered, TextFile, is_blank, sample_of
+from distseq.data.sources.records import find_dialect, records, title_rows
+from distseq.data.sources.types import list_lengths, lists_of
 from distseq.errors import InputError
 from distseq.read_options import ReadOptions
 
@@ -30,11 +30,10 @@ class Delimited(TextFile):
         self.dialect = find_dialect(self.filled_lines, usual_delimiter)
         self.schema, self.rows = pa.schema([]), 0
         self.spans: dict[str, range] = {}  # the cells of each column: one, or the several that make a list
-        self.marks: dict[str, str] = {}
         self.doubts: dict[str, str] = {}
         self.exact = {name.casefold() for name in options.text_columns}
-        if (first := next(records(self.lines(), self.dialect, self.name), None)) is not None:
-            self._find_table(first[:SAMPLE_ROWS])
+        if sample := sample_of(records(self.lines(), self.dialect, self.name)):
+            self._find_table(sample)
             self._decide_types()
 
     def tables(self, wanted: pa.Schema) -> Iterator[pa.Table]:
@@ -45,7 +44,7 @@ class Delimited(TextFile):
         return (block.numbers for block in self._blocks())
 
     def settings(self) -> object:
-        return self.dialect, self.first_line, self.spans, self.marks, sorted(self.exact)
+        return self.dialect, self.first_line, self.spans, self.mark, sorted(self.exact)
 
     def _find_table(self, sample: Numbered) -> None:
         rows = sample.items.to_pylist()
@@ -83,10 +82,13 @@ class Delimited(TextFile):
         is_number = np.isin(kinds, NUMBERS)
         numeric = is_number[1:].any(0) & (is_number | (kinds == Kind.EMPTY))[1:].all(0)
         if not numeric.any():
-            return not self.options.columns
-        above = [cell.strip() for cell, keep in zip(row, numeric, strict=True) if keep]
-        is_numbered = len(above) > 2 and above == [str(number) for number in range(len(above))]  # as pandas names them
-        return is_numbered or bool((kinds[0, numeric] == Kind.TEXT).any()) or not is_number[0, numeric].any()
+            return not self.options.columns and (len(grid) > 1 or not is_number.any())
+        if (kinds[0, numeric] == Kind.TEXT).any() or not is_number[0, numeric].any():
+            return True
+        above = [cell.strip() for cell, keep in zip(row, is_number[0], strict=True) if keep]
+        if len(above) > 2 and above == [str(number) for number in range(len(above))]:  # as pandas names columns
+            raise InputError(f"{self.name} starts with 0, 1, 2, ...: names or values? Pass --header yes or --header no")
+        return False
 
     def _blocks(self) -> Iterator[Numbered]:
         """The table's records, each of `width` cells."""
@@ -115,56 +117,43 @@ class Delimited(TextFile):
         span, own = self.spans[column.name], self.schema.field(column.name).type
         text = self._cells(block, span)
         if len(span) > 1:
-            numbers = cells.parse_numbers(text, pa.float64(), self.marks[column.name])
+            numbers = cells.parse_numbers(text, pa.float64(), self.mark)
             return lists_of(numbers, np.full(len(block), len(span)))
         if column.type == pa.string():
             return text if column.name.casefold() in self.exact else cells.trimmed(text)
         if pa.types.is_list(own):
             return cells.parse_lists(text, own)
-        return pa.nulls(len(block)) if own == pa.null() else cells.parse_numbers(text, own, self.marks[column.name])
+        return pa.nulls(len(block)) if own == pa.null() else cells.parse_numbers(text, own, self.mark)
 
     def _decide_types(self) -> None:
-        counts = np.zeros((self.width, len(Kind)), np.int64)
-        examples: dict[tuple[int, int], tuple[int, str]] = {}  # the first line and cell of each column and kind
-        list_types: dict[int, pa.DataType | None] = {}
+        census = Census(self.width)
         for block in self._blocks():
-            flat = block.items.flatten()
-            kinds = cells.kinds_of(flat).reshape(len(block), self.width)
-            found = np.bincount((np.arange(self.width) * len(Kind) + kinds).ravel(), minlength=counts.size)
-            for index, kind in np.argwhere((counts == 0) & (found.reshape(counts.shape) > 0)).tolist():
-                row = int((kinds[:, index] == kind).argmax())
-                examples[index, kind] = block.numbers[row], flat[row * self.width + index].as_py()[:40]
-            counts += found.reshape(counts.shape)
-            self.rows += len(block)
-            for index in np.flatnonzero(counts[:, Kind.LIST]).tolist():
-                if (known := list_types.get(index, pa.null())) is not None:
-                    only_lists = counts[index, [Kind.LIST, Kind.EMPTY]].sum() == self.rows
-                    own = cells.list_type(self._cells(block, range(index, index + 1))) if only_lists else None
-                    list_types[index] = None if own is None else common_type(known, own)
+            last_kinds = census.add(block)[-1]
+        self.rows = census.rows
         if not self.rows:
             return
-        self._refuse_totals(block.items[-1].as_py(), kinds[-1], counts, block.numbers[-1])
-        mark = self._decimal_mark(counts)
-        types = {}
-        for name, span in self.spans.items():
-            total = counts[span].sum(0)
-            types[name], odd, advice = _column_type(total, mark, list_types.get(span.start))
-            self.marks[name] = mark or "."
-            is_id = name.casefold() == (self.options.group_by or "").casefold()
-            if name.casefold() in self.exact or (is_id and types[name] != pa.int64()):  # ids 1.1 and 1.10 differ
-                types[name], advice = pa.string(), ""
-            if len(span) > 1 and types[name] not in (pa.int64(), pa.float64()):
-                odd = odd or [kind for kind in Kind if total[kind]]
-                advice = advice or "which is not a number"
-            if advice:
-                line, cell = min(examples[key] for index in span for kind in odd if (key := (index, kind)) in examples)
-                self.doubts[name] = f"{self.at_line(line)}, column {name!r} holds {cell!r}, {advice}"
-                if len(span) > 1:
-                    raise InputError(self.doubts[name])
-                self.doubts[name] += f". If the column is text, pass --text-columns {name}"
-            if len(span) > 1:
-                types[name] = pa.list_(pa.float64())
-        self.schema = pa.schema(types)
+        self._refuse_totals(block.items[-1].as_py(), last_kinds, census.counts, block.numbers[-1])
+        self.mark = self._decimal_mark(census.counts)
+        self.schema = pa.schema([(name, self._decide_type(name, census)) for name in self.spans])
+
+    def _decide_type(self, name: str, census: Census) -> pa.DataType:
+        span = self.spans[name]
+        kind, odd, advice = census.column_type(span, self.mark)
+
+        def complaint(advice: str) -> str:
+            line, cell = census.first_cell(span, odd or list(Kind))
+            return f"{self.at_line(line)}, column {name!r} holds {cell!r}, {advice}"
+
+        if len(span) > 1:
+            if kind not in (pa.int64(), pa.float64()):
+                raise InputError(complaint(advice or "which is not a number"))
+            return pa.list_(pa.float64())
+        is_id = name.casefold() == (self.options.group_by or "").casefold()
+        if name.casefold() in self.exact or (is_id and kind != pa.int64()):  # ids 1.1 and 1.10 differ
+            return pa.string()
+        if advice:
+            self.doubts[name] = complaint(f"{advice}. If the column is text, pass --text-columns {name}")
+        return kind
 
     def _decimal_mark(self, counts: np.ndarray) -> str | None:
         """One mark holds for a whole file. None if the file does not show which."""
@@ -187,29 +176,3 @@ class Delimited(TextFile):
 def _name_and_count(given: str) -> tuple[str, int]:
     found = re.fullmatch(r"(.+):([1-9][0-9]{0,8})", given)
     return (found[1], int(found[2])) if found else (given, 1)
-
-
-def _column_type(
-    counts: np.ndarray, mark: str | None, lists: pa.DataType | None
-) -> tuple[pa.DataType, list[Kind], str]:
-    """The type for these counts of each Kind, the kinds that keep it from being numbers, and any advice on those."""
-    filled, numbers = counts[Kind.INTEGER :].sum(), counts[NUMBERS].sum()
-    if filled == 0:
-        return pa.null(), [], ""
-    if counts[Kind.INTEGER] == filled:
-        return pa.int64(), [], ""
-    if counts[Kind.LIST] == filled:
-        advice = "a list that is not JSON or not like the others; save lists as Parquet or JSONL"
-        return (pa.string(), [Kind.LIST], advice) if lists is None else (lists, [], "")
-    unread = {".": [Kind.COMMA], ",": [Kind.POINT], None: NUMBERS[1:]}[mark]
-    others = [kind for kind in Kind if kind >= Kind.CODE and counts[kind]]
-    odd = others or [kind for kind in unread if counts[kind]]
-    if numbers and not odd:
-        return pa.float64(), [], ""
-    if numbers and not others:
-        return pa.string(), odd, "whose decimal mark is unclear; pass --decimal comma or --decimal point"
-    # Numbers with a few stray cells must not be trained on as if they were tokens.
-    has_fractions = numbers > counts[Kind.INTEGER]
-    is_stray = 2 * numbers > filled and (has_fractions or others == [Kind.ALMOST] or filled - numbers == 1)
-    is_stray = (is_stray and others != [Kind.CODE]) or (has_fractions and others == [Kind.ALMOST])
-    return pa.string(), odd, "among numbers; correct the cell" * bool(is_stray)

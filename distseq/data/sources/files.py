@@ -58,9 +58,11 @@ class File:
         """The content, decompressed."""
         is_xz = self.compression == "xz"  # the one that Arrow lacks
         filesystem, path = self.location.filesystem, self.location.path
-        with filesystem.open_input_stream(path, compression=None if is_xz else self.compression) as stream:
-            with lzma.open(stream) if is_xz else nullcontext(stream) as content:
-                yield content
+        with (
+            filesystem.open_input_stream(path, compression=None if is_xz else self.compression) as stream,
+            lzma.open(stream) if is_xz else nullcontext(stream) as content,
+        ):
+            yield content
 
     def seekable(self) -> pa.NativeFile:
         if not self.compression:
@@ -89,7 +91,7 @@ def find_files(where: Any, format: str | None) -> list[File]:
         return [File(location, name)]
     if kind == fs.FileType.Directory:
         files = _one_format(list(_walk(location, name.rstrip("/"), ["**"], {})), name, format)
-    elif _WILDCARD.search(location.path):
+    elif _WILDCARD.search(name):
         root, pattern = location.parent, [location.name]
         while _WILDCARD.search(root.path) and not root.exists():
             root, pattern = root.parent, [root.name, *pattern]

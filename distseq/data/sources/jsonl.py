@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -20,6 +20,7 @@ from distseq.errors import InputError
 from distseq.read_options import ReadOptions
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+_TYPE_CHANGE = re.compile(r".*Column\(/([^/]*).*\) changed from (\w+) to (\w+).*")
 _SAFE_DEPTH = 256
 
 
@@ -41,7 +42,8 @@ class JsonLines(TextFile):
 
     def tables(self, wanted: pa.Schema) -> Iterator[pa.Table]:
         # The file's own types: another file's may be ones that JSON cannot be parsed as.
-        schema = pa.schema(map(self.schema.field, wanted.names))
+        # Older Arrow loses the items of a list of nulls, unless it is told that they are strings.
+        schema = pa.schema((name, _as_text(self.schema.field(name).type, pa.types.is_null)) for name in wanted.names)
         return (parse_objects(block.items, schema) for block in self.filled_lines())
 
     def row_lines(self) -> Iterator[np.ndarray]:
@@ -67,7 +69,9 @@ class JsonLines(TextFile):
             return pa.schema(types)
         except pa.ArrowException as error:
             if len(block) == 1:
-                cause = _syntax_fault(block.items[0].as_py()) or re.sub(r" in row \d+", "", str(error))
+                cause = _syntax_fault(block.items[0].as_py()) or _TYPE_CHANGE.sub(
+                    r"column '\1' mixes \2 and \3 values", str(error)
+                )
                 raise InputError(f"{self.at_line(block.numbers[0])}: {cause[:300]}") from None
         self.schema = self._widened(block[: len(block) // 2])
         return self._widened(block[len(block) // 2 :])
@@ -75,6 +79,8 @@ class JsonLines(TextFile):
 
 def parse_objects(lines: pa.Array, schema: pa.Schema | None = None) -> pa.Table:
     text = joined(lines)
+    if matches(lines, r"[:,\[]\s*(NaN|-?Infinity)\s*[,\]}]").any():
+        return _parse_in_python(lines, schema)
     table = pyarrow.json.read_json(
         pa.BufferReader(text),
         pyarrow.json.ReadOptions(use_threads=False, block_size=text.size + 1),
@@ -85,11 +91,23 @@ def parse_objects(lines: pa.Array, schema: pa.Schema | None = None) -> pa.Table:
     return table
 
 
+def _parse_in_python(lines: pa.Array, schema: pa.Schema | None) -> pa.Table:
+    """Python writes NaN and Infinity, which are not JSON and which Arrow refuses."""
+    try:
+        rows = [json.loads(line) for line in lines.to_pylist()]
+        types = dict.fromkeys(key for row in rows for key in row)
+        types = types if schema is None else {column.name: column.type for column in schema}
+        return pa.table({name: pa.array([row.get(name) for row in rows], kind) for name, kind in types.items()})
+    except (ValueError, TypeError, OverflowError) as error:
+        raise pa.ArrowInvalid(str(error)) from None
+
+
 def infer_schema(lines: pa.Array) -> pa.Schema:
     table = parse_objects(lines)
-    types = {column.name: _without_dates(column.type) for column in table.schema}
+    # Arrow takes strings that look like dates for timestamps, but JSON has none.
+    types = {column.name: _as_text(column.type, pa.types.is_timestamp) for column in table.schema}
     for name, kind in types.items():
-        if kind == pa.float64() and pc.max(pc.abs(table[name])).as_py() >= 2**63:
+        if kind == pa.float64() and 2**63 <= pc.max(pc.abs(table[name])).as_py() < 1e38:
             with suppress(pa.ArrowInvalid):  # hashes used as ids overflow int64, and a float would round them
                 types[name] = parse_objects(lines, pa.schema([(name, pa.decimal128(38))])).schema.types[0]
     return pa.schema(types)
@@ -111,13 +129,12 @@ def _count_keys(kind: pa.DataType) -> int:
     return sum(pa.types.is_struct(kind) + _count_keys(kind.field(index).type) for index in range(kind.num_fields))
 
 
-def _without_dates(kind: pa.DataType) -> pa.DataType:
-    """Arrow takes strings that look like dates for timestamps, but JSON has none."""
+def _as_text(kind: pa.DataType, is_chosen: Callable[[pa.DataType], bool]) -> pa.DataType:
     if pa.types.is_list(kind):
-        return pa.list_(_without_dates(kind.value_type))
+        return pa.list_(_as_text(kind.value_type, is_chosen))
     if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _without_dates(field.type)) for field in kind])
-    return pa.string() if pa.types.is_timestamp(kind) else kind
+        return pa.struct([(field.name, _as_text(field.type, is_chosen)) for field in kind])
+    return pa.string() if is_chosen(kind) else kind
 
 
 def _syntax_fault(line: str) -> str | None:

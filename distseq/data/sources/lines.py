@@ -18,6 +18,7 @@ from distseq.errors import InputError
 from distseq.read_options import ReadOptions
 
 BLOCK_CHARACTERS = 1 << 20
+SAMPLE_ROWS = 500
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,20 @@ class Numbered:
 
     def __getitem__(self, keep: np.ndarray | slice) -> Numbered:
         return Numbered(self.items[keep] if isinstance(keep, slice) else self.items.filter(keep), self.numbers[keep])
+
+
+def concatenated(blocks: list[Numbered]) -> Numbered:
+    return Numbered(pa.concat_arrays([one.items for one in blocks]), np.concatenate([one.numbers for one in blocks]))
+
+
+def sample_of(blocks: Iterator[Numbered]) -> Numbered | None:
+    """The first lines or records, from which a file's layout is told."""
+    taken: list[Numbered] = []
+    for block in blocks:
+        taken.append(block)
+        if sum(map(len, taken)) >= SAMPLE_ROWS or sum(one.items.nbytes for one in taken) > limits.TABLE_BYTES:
+            break
+    return concatenated(taken)[:SAMPLE_ROWS] if taken else None
 
 
 def is_blank(strings: pa.Array) -> np.ndarray:

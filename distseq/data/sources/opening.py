@@ -16,7 +16,7 @@ from distseq.data.sources.delimited import Delimited
 from distseq.data.sources.files import File, find_files, partition_values, shown
 from distseq.data.sources.grouping import grouped
 from distseq.data.sources.jsonl import JsonLines
-from distseq.data.sources.lines import PlainText, is_blank, matches, read_lines
+from distseq.data.sources.lines import PlainText, is_blank, matches, read_lines, sample_of
 from distseq.data.sources.memory import memory_source
 from distseq.data.sources.source import Part, Source, reading
 from distseq.errors import InputError
@@ -80,12 +80,11 @@ def _format_by_content(file: File, options: ReadOptions) -> str:
         return "parquet"
     if start == b"ARROW1":
         return "arrow"
-    if not start:
-        return "text"
     if not any(byte < 9 for byte in start) or options.encoding != "utf-8":
-        lines = next(read_lines(file, options.encoding)).items
-        blank = is_blank(lines)
-        filled = lines.filter(~blank)
+        sample = sample_of(read_lines(file, options.encoding))
+        if sample is None or (blank := is_blank(sample.items)).all():
+            return "text"
+        filled = sample[~blank].items
         if matches(filled, r"^\s*\{.*\}\s*$").all():
             return "jsonl"
         if matches(filled, r"^(#|\d[\d.-]*(\t[^\t]*){9}$)").all():

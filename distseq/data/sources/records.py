@@ -6,7 +6,6 @@ import csv
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from statistics import multimode
 
 import numpy as np
@@ -14,11 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distseq.data.sources import limits
-from distseq.data.sources.lines import Numbered, is_blank, matches
+from distseq.data.sources.lines import Numbered, is_blank, matches, sample_of
 from distseq.data.sources.types import list_lengths
 from distseq.errors import InputError
 
-SAMPLE_ROWS = 100
 _DELIMITERS = "\t;,|"  # on a tie, the one that is rarer in values wins
 _BADLY_QUOTED_CELL = r'(^|\t)"([^"\t]|"")*(\t|$|"[^"\t])'
 
@@ -33,7 +31,7 @@ class Dialect:
 def find_dialect(lines: Callable[[], Iterator[Numbered]], usual: str) -> Dialect:
     """The delimiter is the one that gives the first of these non-blank lines the most even width."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_ROW_BYTES))
-    sample = [line for block in islice(lines(), 1) for line in block.items[:SAMPLE_ROWS].to_pylist()]
+    sample = first.items.to_pylist() if (first := sample_of(lines())) else []
 
     def evenness(delimiter: str) -> float:
         widths = Counter(map(len, csv.reader(sample, delimiter=delimiter, skipinitialspace=True)))

@@ -59,7 +59,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     kind = array.type
     if kind == target:
         return array
-    if pa.types.is_null(kind):
+    if array.null_count == len(array):
         return pa.nulls(len(array), target)
     if isinstance(kind, pa.FixedShapeTensorType):
         return conform(_tensor_lists(array), target)
