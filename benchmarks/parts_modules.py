@@ -7,6 +7,7 @@ import torch
 from timing import Comparison
 from torch import Tensor
 from torch.nn import CrossEntropyLoss, Linear, Module, ModuleList, Sequential, Tanh
+from torch.nn.utils.rnn import pad_sequence
 
 from distseq import Ragged, nn
 
@@ -61,19 +62,21 @@ def map_table(rows: int = 64, longest: int = 16, width: int = 32) -> Comparison:
 
 
 def map_reduce(rows: int = 64, longest: int = 200, width: int = 128) -> Comparison:
-    values, padded, lengths = both_forms(rows, longest, width)
+    lengths = skewed_lengths(rows, longest)
+    values = torch.randn(int(lengths.sum()), width)
     mapper = Sequential(Linear(width, width), Tanh())
     ours = nn.MapReduce(mapper, "mean")
 
     def masked() -> Tensor:
+        padded = pad_sequence(values.split(lengths.tolist()), batch_first=True)
         mask = torch.arange(longest) < lengths[:, None]
         return (mapper(padded) * mask[..., None]).sum(1) / lengths[:, None]
 
     return Comparison(
         "MapReduce",
         "pad, map, mask, reduce",
-        with_backward(mapper, lambda: ours(Ragged(values, lengths)), values),
-        with_backward(mapper, masked, padded),
+        with_backward(mapper, lambda: ours(Ragged(values, lengths))),
+        with_backward(mapper, masked),
     )
 
 

@@ -1,6 +1,8 @@
 """Reductions over each row of flat values [steps, ...], giving [rows, ...]. An empty row gives zeros."""
 
 import math
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -9,17 +11,21 @@ from torch import Tensor
 from distseq.kernels.dispatch import can_compile
 from distseq.ragged import Layout
 
+_FEWEST_VALUES = 2**13  # below this, a backward pass in Python costs more than a compiled sum saves
+_load = cache(import_module)
+
 
 def segment_sum(values: Tensor, layout: Layout) -> Tensor:
-    if cpu := _compiled(values):
+    if not torch.compiler.is_compiling() and values.numel() >= _FEWEST_VALUES and (cpu := _compiled(values)):
         return cpu.Sum.apply(values.contiguous(), layout)
     return segment_sum_reference(values, layout)
 
 
 def segment_sum_reference(values: Tensor, layout: Layout) -> Tensor:
-    wide = values.to(torch.promote_types(values.dtype, torch.float32 if values.is_floating_point() else torch.int64))
-    sums = wide.new_zeros(_shape(values, layout)).index_add(0, layout.on(values.device).row_ids, wide)
-    return sums.to(values.dtype) if values.is_floating_point() else sums
+    if values.dtype in (torch.bfloat16, torch.float16):  # too coarse for a running sum
+        return segment_sum_reference(values.float(), layout).to(values.dtype)
+    values = values if values.is_floating_point() else values.long()
+    return values.new_zeros(_shape(values, layout)).index_add_(0, layout.on(values.device).row_ids, values)
 
 
 def segment_mean(values: Tensor, layout: Layout) -> Tensor:
@@ -88,29 +94,25 @@ def segment_last(values: Tensor, layout: Layout) -> Tensor:
     return _take(values, layout.on(values.device).offsets[1:] - 1, layout)
 
 
-def segment_top_mean(values: Tensor, layout: Layout, k: int) -> Tensor:
-    """The mean of the k largest in each row, feature by feature; of all, in a shorter row."""
-    here = layout.on(values.device)
-    by_value = values.detach().argsort(dim=0, descending=True, stable=True)
-    by_row = by_value.gather(0, here.row_ids[by_value].argsort(dim=0, stable=True))
-    top = values.gather(0, by_row).masked_fill(_column(here.positions >= k, values), 0)
-    return segment_sum(top, layout) / _column(here.lengths.clamp(1, k), values)
+def segment_ends(values: Tensor, layout: Layout) -> Tensor:
+    """Of values [steps, 2 * width]: the first half at each row's last step, then the second half at its first."""
+    offsets, halves = 2 * layout.on(values.device).offsets, values.unflatten(1, (2, values.size(1) // 2)).flatten(0, 1)
+    return _take(halves, torch.stack([offsets[1:] - 2, offsets[:-1] + 1], 1), layout).flatten(1)
 
 
 def _compiled(*tensors: Tensor) -> Any:
     """The module of compiled reductions, if it serves these tensors."""
     if can_compile(*tensors) and all(tensor.dtype == torch.float32 and tensor.numel() for tensor in tensors):
-        from distseq.kernels import segments_cpu
-
-        return segments_cpu
+        return _load("distseq.kernels.segments_cpu")
     return None
 
 
 def _take(values: Tensor, places: Tensor, layout: Layout) -> Tensor:
-    if not torch.compiler.is_exporting() and layout.lengths.all():
-        return values.index_select(0, places)
-    with_zeros = torch.cat([values.new_zeros(1, *values.shape[1:]), values])
-    return with_zeros.index_select(0, (places + 1) * (layout.on(values.device).lengths > 0))
+    """values[places], where `places` is [rows, ...]."""
+    if torch.compiler.is_exporting() or not layout.lengths.numpy().all():
+        values = torch.cat([values.new_zeros(1, *values.shape[1:]), values])
+        places = (places + 1).masked_fill(_is_empty(places, layout), 0)
+    return values.index_select(0, places.flatten()).view(*places.shape, *values.shape[1:])
 
 
 def _shifted_exp(values: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -127,7 +129,7 @@ def _shape(values: Tensor, layout: Layout) -> tuple[int, ...]:
 
 
 def _column(vector: Tensor, values: Tensor) -> Tensor:
-    return vector[(slice(None), *[None] * (values.dim() - 1))]
+    return vector.view(vector.size(0), *[1] * (values.dim() - 1))
 
 
 def _is_empty(values: Tensor, layout: Layout) -> Tensor:

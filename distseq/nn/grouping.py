@@ -22,6 +22,7 @@ class Grouping:
 
     def __init__(self, layout: Layout, slack: int, device: torch.device) -> None:
         self.groups: list[Group] = []
+        self._lengths = layout.lengths
         self._needs_filler = torch.compiler.is_exporting() or not layout.steps
         lengths = torch.cat([layout.lengths, layout.lengths.new_zeros(1)])  # the extra row is for a batch of none
         starts, places, used = torch.zeros_like(lengths), [], 0
@@ -53,6 +54,13 @@ class Grouping:
     def unpad(self, padded: Sequence[Tensor]) -> Tensor:
         parts = [part.flatten(0, 1) for part in padded]
         return parts[0] if self._is_dense else torch.cat(parts).index_select(0, self._steps)
+
+    def by_row(self, results: Sequence[Tensor]) -> Tensor:
+        """From one value for each row of each group to [rows, ...], with zeros for empty rows."""
+        with_zeros = torch.cat([results[0].new_zeros(1, *results[0].shape[1:]), *results])
+        rows = torch.cat([group.rows for group in self.groups])
+        places = rows.new_zeros(self._lengths.size(0) + 1).index_copy(0, rows, torch.arange(rows.size(0)) + 1)
+        return with_zeros.index_select(0, (places[:-1] * (self._lengths > 0)).to(with_zeros.device))
 
 
 def _split(layout: Layout, slack: int) -> Iterator[tuple[Tensor, int, bool]]:

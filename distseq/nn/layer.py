@@ -1,6 +1,6 @@
 """What the layers along a sequence have in common."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,8 +8,6 @@ from torch import Tensor
 
 from distseq.nn.carry import carried, is_carried, recall, remember
 from distseq.ragged import Ragged
-
-_NO_MODULES = torch.nn.Module()
 
 
 class SequenceLayer(torch.nn.Module):
@@ -41,9 +39,9 @@ def check_features(layer: torch.nn.Module, x: Ragged, features: int) -> None:
         raise ValueError(f"{type(layer).__name__} takes [rows, steps, {features}], got shape {x.shape}")
 
 
-def uncarried() -> AbstractContextManager[Any]:
-    """Inside it every module starts afresh, and remembers nothing."""
-    return carried(_NO_MODULES, {})
+def uncarried(container: torch.nn.Module) -> AbstractContextManager[Any]:
+    """Inside it, the modules in `container` start afresh, and remember nothing."""
+    return carried(torch.nn.Module(), {}) if is_carried(container) else nullcontext()
 
 
 def with_history(layer: torch.nn.Module, x: Ragged, steps: int) -> tuple[Ragged, Tensor | None]:

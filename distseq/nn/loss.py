@@ -34,13 +34,14 @@ def loss_total(criterion: Any, output: Any, target: Any) -> Tensor:
     if _counts_itself(criterion):
         return criterion.total(output, target).reshape(-1)
     output, flat_target = flat_pair(output, target)
+    is_sum = reduction_of(criterion) == "sum"
     if is_stock(criterion):
         return call_stock(criterion, output, flat_target, "sum").reshape(1)
-    if reduction_of(criterion) == "sum":
-        return criterion(output, flat_target).reshape(1)
-    if count := float(loss_count(criterion, target)):
-        return criterion(output, flat_target).reshape(1) * count
-    return leaves(output)[0].flatten()[:0].sum().reshape(1)  # a mean of nothing would be NaN
+    if not (count := 1 if is_sum else float(loss_count(criterion, target))):
+        return leaves(output)[0].flatten()[:0].sum().reshape(1)  # a mean of nothing would be NaN
+    if (loss := criterion(output, flat_target)).numel() != 1:
+        raise ValueError(f"a criterion must return one number, got shape {tuple(loss.shape)}")
+    return loss.reshape(1) * count
 
 
 def loss_count(criterion: Any, target: Any) -> Tensor:

@@ -43,7 +43,7 @@ class MapReduce(Module):
         return grouped if self.reducer is None else self.reducer(grouped)
 
     def _map(self, elements: Any) -> Any:
-        with uncarried():  # state is carried for rows, and the next pass has other elements
+        with uncarried(self):  # state is carried for rows, and the next pass has other elements
             return self.mapper(elements)
 
     def _repeats(self, x: Any) -> tuple[np.ndarray, np.ndarray] | None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -42,12 +41,7 @@ class Padded(Module):
         for group, padded in zip(grouping.groups, grouping.pad(x.flat), strict=True):
             with as_rows(keys, group.rows):
                 results.append(self._run(padded, group))
-        if not self.pooled:
-            return x.with_flat(grouping.unpad(results))
-        pooled = torch.cat([results[0].new_zeros(1, *results[0].shape[1:]), *results])
-        rows = torch.cat([group.rows for group in grouping.groups])
-        places = rows.new_zeros(layout.lengths.size(0) + 1).index_copy(0, rows, torch.arange(rows.size(0)) + 1)
-        return x.with_innermost(pooled.index_select(0, (places[:-1] * (layout.lengths > 0)).to(x.device)))
+        return x.with_innermost(grouping.by_row(results)) if self.pooled else x.with_flat(grouping.unpad(results))
 
     def _run(self, padded: Tensor, group: Group) -> Tensor:
         padded = padded.masked_fill(~group.mask[(..., *[None] * (padded.dim() - 2))], self.padding)

@@ -11,7 +11,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -108,14 +108,14 @@ def call_keys(layer: Module, x: Tensor | Ragged, axes: int) -> Keys | None:
     return cache(find)
 
 
-@contextmanager
-def as_rows(keys: Keys | None, chosen: Tensor | None = None) -> Iterator[None]:
+def as_rows(keys: Keys | None, chosen: Tensor | None = None) -> AbstractContextManager[None]:
     """An inner scope, with its own call counts, whose rows have these keys, or the `chosen` ones among them."""
     if keys is None or (outer := _scope.get()) is None:
-        yield
-        return
-    with _entered(_Scope(outer.names, keys if chosen is None else lambda: keys()[chosen.numpy()])):
-        yield
+        return nullcontext()
+    if chosen is None:
+        return _entered(_Scope(outer.names, keys))
+    # A batch of no rows may be run on a stand-in row.
+    return _entered(_Scope(outer.names, lambda: (keys() if len(keys()) else np.zeros(1, np.uint64))[chosen.numpy()]))
 
 
 def _stock_dropout(layer: torch.nn.Dropout, x: Any) -> Any:

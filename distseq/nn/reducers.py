@@ -1,18 +1,22 @@
 """Modules that turn each row's steps into one value."""
 
+import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Linear, Module, Sequential, Tanh
 
 from distseq.errors import suggestion
 from distseq.kernels import segments
 from distseq.nn.fusion import is_stepwise, rowwise
+from distseq.nn.grouping import Grouping
 from distseq.nn.layer import check_positive
 from distseq.nn.tables import map_leaves
 from distseq.ragged import Layout, Ragged
 
+_TOP_SLACK = 2**14
 _REDUCTIONS = {
     "sum": segments.segment_sum,
     "mean": segments.segment_mean,
@@ -65,7 +69,15 @@ class TopKMean(Reducer):
         self.k = k
 
     def reduce(self, values: Tensor, layout: Layout) -> Tensor:
-        return segments.segment_top_mean(values, layout, self.k)
+        columns = values.unsqueeze(-1).flatten(1).to(torch.result_type(values, 1.0))
+        grouping, means = Grouping.of(layout, _TOP_SLACK, values.device), []
+        for group, padded in zip(grouping.groups, grouping.pad(columns), strict=True):
+            padded, is_real = padded.masked_fill(~group.mask[..., None], -math.inf), group.mask[..., None]
+            if torch.compiler.is_exporting():  # the longest row is not known to reach k
+                padded, is_real = F.pad(padded, (0, 0, 0, self.k), value=-math.inf), F.pad(is_real, (0, 0, 0, self.k))
+            is_top = is_real[:, : self.k]
+            means.append(padded.topk(is_top.size(1), 1).values.masked_fill(~is_top, 0).sum(1) / is_top.sum(1))
+        return grouping.by_row(means).view(layout.lengths.size(0), *values.shape[1:])
 
     def extra_repr(self) -> str:
         return f"k={self.k}"
@@ -76,10 +88,9 @@ class FinalStates(Reducer):
     """Of a bidirectional RNN's output: the forward half at the last step, the backward half at the first."""
 
     def reduce(self, values: Tensor, layout: Layout) -> Tensor:
-        if values.dim() < 2 or values.size(-1) % 2:
-            raise ValueError(f"FinalStates needs an even number of features, got steps of {tuple(values.shape[1:])}")
-        forward, backward = values.chunk(2, -1)
-        return torch.cat([segments.segment_last(forward, layout), segments.segment_first(backward, layout)], -1)
+        if values.dim() != 2 or values.size(1) % 2:
+            raise ValueError(f"FinalStates needs one feature axis of even size, got steps of {tuple(values.shape[1:])}")
+        return segments.segment_ends(values, layout)
 
 
 class _Pooling(Reducer):

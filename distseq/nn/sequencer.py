@@ -89,7 +89,7 @@ class BiSequencer(Module):
         if isinstance(x, list | tuple):
             return type(x)(self.forward(torch.stack(x, 1)).unbind(1)) if x else x
         reverse = SeqReverseSequence(x.depth if isinstance(x, Ragged) else 1)
-        with uncarried():
+        with uncarried(self):
             return self.merge([self.forwards(x), reverse(self.backwards(reverse(x)))])
 
 
@@ -106,7 +106,7 @@ class Repeater(Module):
         return self.sequencer.cell
 
     def forward(self, x: Tensor) -> Ragged:
-        with uncarried():
+        with uncarried(self):
             return self.sequencer(Ragged.from_dense(x.unsqueeze(1).expand(-1, self.steps, *x.shape[1:])))
 
 

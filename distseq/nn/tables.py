@@ -5,7 +5,7 @@ from typing import Any
 
 
 def is_table(value: object) -> bool:
-    return isinstance(value, list | tuple | dict)
+    return isinstance(value, (list, tuple, dict))
 
 
 def elements(table: Any) -> list[Any]:

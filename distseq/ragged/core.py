@@ -199,7 +199,7 @@ class Ragged:
     @staticmethod
     def from_padded(padded: Tensor, lengths: Tensor | Sequence[int]) -> Ragged:
         """From [rows, steps, ...]."""
-        lengths = torch.as_tensor(lengths).long().cpu()
+        lengths = torch.as_tensor(lengths).cpu()
         layout = Layout.of(_checked(lengths, int(lengths.sum())))
         if len(lengths) != len(padded) or layout.max_length > padded.size(1):
             raise ValueError(
@@ -272,11 +272,12 @@ def _checked(lengths: Tensor | Sequence[int], steps: int) -> Tensor:
     given = torch.as_tensor(lengths)
     if torch.compiler.is_exporting():
         return given
-    if given.dim() != 1 or (len(given) and (given.is_floating_point() or given.min() < 0)):
+    array = given.numpy(force=True)  # a fraction of torch's cost on small arrays
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
         raise ValueError(f"lengths must be one whole number, 0 or more, for each row; got {given}")
-    if given.sum() != steps:
-        raise ValueError(f"lengths add up to {int(given.sum())}, but values has {steps} steps")
-    return given.to("cpu", torch.int64).contiguous()
+    if array.sum() != steps:
+        raise ValueError(f"lengths add up to {array.sum()}, but values has {steps} steps")
+    return torch.from_numpy(array.astype(np.int64))  # a copy, as compiled loops trust the indices cached from it
 
 
 def _unflatten(children: Any, layout: Layout) -> Ragged:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,12 +43,17 @@ class Layout:
     @property
     def offsets(self) -> Tensor:
         """[rows + 1]: where each row starts, then the total."""
-        return self.cached("offsets", lambda: torch.cat([self.lengths.new_zeros(1), self.lengths.cumsum(0)]))
+        return self.cached("offsets", lambda: torch.constant_pad_nd(self.lengths, (1, 0)).cumsum(0))
 
     @property
     def row_ids(self) -> Tensor:
         """[steps]: the row of each step."""
-        return self.cached("row_ids", lambda: torch.repeat_interleave(self.lengths, output_size=self.steps))
+        return self.cached("row_ids", self._row_ids)
+
+    def _row_ids(self) -> Tensor:
+        if torch.compiler.is_compiling() or not self.lengths.is_cpu:
+            return torch.repeat_interleave(self.lengths, output_size=self.steps)
+        return torch.from_numpy(np.arange(self.lengths.numel()).repeat(self.lengths.numpy()))  # several times quicker
 
     @property
     def positions(self) -> Tensor:
@@ -59,7 +65,7 @@ class Layout:
 
     @property
     def max_length(self) -> int:
-        return self.cached("max_length", lambda: _size(torch.cat([self.lengths, self.lengths.new_zeros(1)]).max()))
+        return self.cached("max_length", lambda: _size(torch.constant_pad_nd(self.lengths, (1, 0)).max()))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from distseq.ragged.core import Ragged
 
 # The other tensor arguments of these are weights.
-_LAYERS = {"linear", "bilinear", "embedding", "layer_norm", "rms_norm", "one_hot"}
+_LAYERS = {"linear", "bilinear", "embedding", "layer_norm", "rms_norm", "prelu", "one_hot"}
 _ELEMENTWISE = {
     *("relu", "relu_", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "threshold", "_threshold"),
     *("tanh", "sigmoid", "log_sigmoid", "softplus", "softsign", "hardtanh", "hardsigmoid", "hardswish", "hardshrink"),
@@ -52,8 +52,10 @@ def apply_stepwise(
     if any(other.layouts != first.layouts for other in found[1:]):
         raise ValueError(f"{name} got Raggeds with different lengths")
     if name in _LAYERS:
-        if name not in ("embedding", "one_hot") and first.flat.dim() < 2:
+        if name not in ("embedding", "prelu", "one_hot") and first.flat.dim() < 2:
             raise ValueError(f"{name} needs a feature axis, but the Ragged has shape {first.shape}")
+        if name.endswith("_norm") and len(args[1] if len(args) > 1 else kwargs["normalized_shape"]) >= first.flat.dim():
+            raise ValueError(f"{name} on a Ragged of shape {first.shape} can work over its feature axes only")
     elif any(other.dim() != first.dim() for other in found) or any(t.dim() >= first.flat.dim() for t in dense):
         raise ValueError(f"{name} on a Ragged of shape {first.shape} can broadcast over its feature axes only")
     if name in _ALONG_AXIS:
