@@ -12,13 +12,15 @@ from distseq.kernels.matmul import matmul
 
 # The scores held at once. A chunk still has at least _MIN_TOKENS, or its products would wait on memory.
 _CPU_SCORES, _GPU_SCORES, _MIN_TOKENS = 2**22, 2**26, 128
+# Up to here plain torch, with its fewer calls, is quicker.
+_FEW_SCORES = 2**18
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
     """The sum over tokens, from x [tokens, features] and labels [tokens], each a class or -100."""
     if x.is_cpu and (labels < 0).any():  # on a GPU, finding them would stall the host
         x, labels = x[labels >= 0], labels[labels >= 0]
-    if not len(x) or torch._C._are_functorch_transforms_active():
+    if len(x) * len(weight) <= _FEW_SCORES or torch._C._are_functorch_transforms_active():
         return reference(x, weight, bias, labels)
     loss: Tensor = _Loss.apply(x, weight, bias, labels, torch.is_grad_enabled())
     return loss

@@ -3,6 +3,8 @@
 `scan_op(step, carries, inputs, constants)` is used directly: `scan` itself refuses a length that depends on the data.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,7 +19,7 @@ class _Grid:
 
     def __init__(self, layout: Layout, device: torch.device, reverse: bool = False) -> None:
         lengths = layout.lengths
-        longest = lengths.max().item()
+        longest: Any = lengths.max().item()  # a symbol
         torch._check(longest >= 0)
         self.shape = (longest + 2, lengths.size(0))
         times = lengths.index_select(0, layout.row_ids) - 1 - layout.positions if reverse else layout.positions

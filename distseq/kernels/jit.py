@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import inspect
+import struct
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
@@ -20,9 +22,11 @@ from torch import Tensor
 # The CPU that Numba compiles for: its triple, name and features.
 TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 # For the functions that kernels call.
-subroutine = partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+subroutine: Callable[[Any], Any] = partial(
+    numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS
+)
 
 
 class Kernel:
@@ -33,23 +37,25 @@ class Kernel:
 
     def __init__(self, function: Callable[[Any], None], fields: str) -> None:
         self.function, self.fields = function, fields.split()
+        self._pack = struct.Struct(f"{len(self.fields) + 3}q").pack
 
     def __call__(self, threads: int = 1, **arguments: Tensor | np.ndarray | int | None) -> None:
-        openmp = _openmp() if threads > 1 else None
-        team = openmp[1] if openmp else (0, 0, 0)
-        job = (ctypes.c_int64 * (len(self.fields) + 3))(*(_number(arguments[name]) for name in self.fields), *team)
-        if openmp:
-            openmp[0](ctypes.c_void_p(self.compiled.address), job, threads, 0)
+        numbers = [
+            value if isinstance(value, int) else _address(value) for value in map(arguments.__getitem__, self.fields)
+        ]
+        if threads > 1 and (openmp := _openmp()):
+            parallel, team = openmp
+            parallel(ctypes.c_void_p(self.compiled.address), self._pack(*numbers, *team), threads, 0)
         else:
-            self._entry(job)
+            self._entry(self._pack(*numbers, 0, 0, 0))
 
     @cached_property
     def compiled(self) -> Any:
         names = [*self.fields, "thread_number", "thread_count", "barrier"]
         signature = types.void(numba.from_dtype(np.dtype([(name, np.int64) for name in names])))
         # Numba's cache watches only the function's own file, and workers on unlike CPUs may share one folder.
-        sources = (inspect.getfile(self.function), *map(Path(__file__).with_name, ("jit.py", "simd.py")))
-        digest = hashlib.sha256(repr(TARGET).encode() + b"".join(Path(source).read_bytes() for source in sources))
+        sources = (Path(inspect.getfile(self.function)), *map(Path(__file__).with_name, ("jit.py", "simd.py")))
+        digest = hashlib.sha256(repr(TARGET).encode() + b"".join(source.read_bytes() for source in sources))
         self.function.__qualname__ = f"{self.function.__name__}_{digest.hexdigest()[:12]}"
         try:
             return numba.cfunc(signature, cache=True, **_OPTIONS)(self.function)
@@ -65,10 +71,10 @@ def kernel(fields: str) -> Callable[[Callable[[Any], None]], Kernel]:
     return partial(Kernel, fields=fields)
 
 
-def _number(argument: Tensor | np.ndarray | int | None) -> int:
-    if isinstance(argument, Tensor):
-        return argument.data_ptr()
-    return argument.ctypes.data if isinstance(argument, np.ndarray) else argument or 0
+def _address(array: Tensor | np.ndarray | None) -> int:
+    if array is None:
+        return 0
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
 
 
 @cache
@@ -113,6 +119,20 @@ def my_share(job: Any, count: int) -> tuple[int, int]:
 def wait_for_all(job: Any) -> None:
     if job.barrier:
         _run(job.barrier)
+
+
+def _private(typing: Any, job: Any) -> Any:
+    """A copy on the stack. The compiler can keep its fields in registers, knowing that no store changes them."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        copy = cgutils.alloca_once(builder, context.get_data_type(job))
+        cgutils.raw_memcpy(builder, copy, values[0], ir.IntType(64)(job.size), 1)
+        return copy
+
+    return job(job), build
+
+
+private: Any = intrinsic(_private)
 
 
 def _pointer_to(element: Any) -> Any:

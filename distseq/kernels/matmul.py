@@ -16,7 +16,7 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     elif add_to is not None and add_to.dtype == a.dtype:
         return add_to.addmm_(a, b)
     else:
-        product = a @ b
+        product = torch.mm(a, b, out=a.new_empty(0))  # with `out`, autocast leaves the type alone
     return product if add_to is None else add_to.add_(product)
 
 

@@ -14,7 +14,7 @@ class Packing:
 
     def __init__(self, layout: Layout) -> None:
         lengths = layout.lengths.numpy()
-        self.order = np.argsort(-lengths, kind="stable")  # [rows]
+        self.order = (-lengths).argsort(kind="stable")  # [rows]
         self.lengths = lengths[self.order]
         self.starts = (lengths.cumsum() - lengths)[self.order]
         self.batch_sizes = len(lengths) - np.bincount(lengths).cumsum()[:-1]  # [longest]
@@ -22,6 +22,10 @@ class Packing:
     @staticmethod
     def of(layout: Layout) -> "Packing":
         return layout.cached("packing", lambda: Packing(layout))
+
+    @cached_property
+    def addresses(self) -> dict[str, int]:
+        return {name: getattr(self, name).ctypes.data for name in ("batch_sizes", "starts", "lengths")}
 
     @cached_property
     def ranks(self) -> np.ndarray:

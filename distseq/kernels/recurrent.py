@@ -20,10 +20,10 @@ def recurrent_layer(
     packing = Packing.of(layout)
     state = state and [select(part, packing.order, 1) for part in state]
     output, last = _run(x, packing, weights, state)
-    return output, [select(part, packing.ranks, 1) for part in last if keep_state]
+    return output, [select(part, packing.ranks, 1) for part in last] if keep_state else []
 
 
-def _run(x: Tensor, packing: Packing, weights: Weights, state: State | None) -> tuple[Tensor, State]:
+def _run(x: Tensor, packing: Packing, weights: Weights, state: State | None) -> tuple[Tensor, State | Tensor]:
     if x.is_cuda and len(x):
         return library(x, packing, weights, state)
     parameters = [weight for own in weights for weight in own]

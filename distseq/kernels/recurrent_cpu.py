@@ -1,4 +1,7 @@
-"""The tuned CPU path of a recurrent layer: large products around the compiled time loops, forward and backward."""
+"""The tuned CPU path of a recurrent layer: large products around the compiled time loops, forward and backward.
+
+On short inputs each torch call costs as much as the arithmetic, so the loops get addresses in place of views.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,43 +14,42 @@ from distseq.kernels.dispatch import through_reference
 from distseq.kernels.matmul import matmul
 from distseq.kernels.packing import Packing
 from distseq.kernels.recurrent_plain import State, Weights, reference
-from distseq.kernels.simd import PANEL
+from distseq.kernels.simd import LANES
 
 # Multiplications a time step that repay one more thread its two barriers.
-_WORK_PER_THREAD = 2**16
+_WORK_PER_THREAD = 2**17
 
 
-def tuned(x: Tensor, packing: Packing, weights: Weights, state: State | None) -> tuple[Tensor, State]:
-    """As `reference`, for float32 tensors whose shapes have been checked."""
+def tuned(x: Tensor, packing: Packing, weights: Weights, state: State | None) -> tuple[Tensor, Tensor]:
+    """As `reference`, for float32 tensors whose shapes have been checked. The last state comes stacked."""
     tensors = [x, *(weight for own in weights for weight in own), *(state or ())]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        output, *last = _Layer.apply(packing, len(weights), len(weights[0]), *tensors)
+        output, last = _Layer.apply(packing, len(weights), len(weights[0]), *tensors)
         return output, last
     return _forward(x, packing, weights, state, saved=None)
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, packing: Packing, directions: int, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, packing: Packing, directions: int, count: int, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         ctx.packing, ctx.directions, ctx.count, ctx.inputs = packing, directions, count, len(tensors)
         saved: list[Tensor] = []
-        output, last = _forward(*_arguments(ctx, tensors), saved)
+        results = _forward(*_arguments(ctx, tensors), saved)
         ctx.save_for_backward(*tensors, *saved)
-        return output, *last
+        return results
 
     @staticmethod
-    def backward(ctx: Any, d_output: Tensor, *d_last: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_output: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
         def plain(*tensors: Tensor) -> list[Tensor]:
-            output, last = reference(*_arguments(ctx, tensors))
+            with torch.autocast("cpu", enabled=False):
+                output, last = reference(*_arguments(ctx, tensors))
             return [output, *last]
 
-        tensors = ctx.saved_tensors
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
         inputs, saved = tensors[: ctx.inputs], tensors[ctx.inputs :]
-        with torch.autocast("cpu", enabled=False):
-            if torch.is_grad_enabled():
-                return None, None, None, *through_reference(plain, inputs, [d_output, *d_last])
-            needed = ctx.needs_input_grad[3:]
-            return None, None, None, *_backward(*_arguments(ctx, inputs), saved, d_output, d_last, needed)
+        if torch.is_grad_enabled():
+            return None, None, None, *through_reference(plain, inputs, [d_output, *d_last])
+        return None, None, None, *_backward(*_arguments(ctx, inputs), saved, d_output.contiguous(), d_last, needed)
 
 
 def _arguments(ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, Packing, Weights, State | None]:
@@ -55,54 +57,57 @@ def _arguments(ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, Packing, We
     return tensors[0], ctx.packing, weights, tensors[1 + ctx.directions * ctx.count :] or None
 
 
-def _job(packing: Packing, weight_hh: Tensor, direction: int, directions: int, columns: int) -> dict[str, Any]:
-    """What both loops are told. Their product with the weight has `columns` columns."""
-    width, size = weight_hh.shape
-    panels, times = -(-columns // PANEL), len(packing.batch_sizes)
-    work = weight_hh.numel() * int(packing.lengths.sum()) // times
+def _job(x: Tensor, packing: Packing, weights: Weights, columns: int) -> dict[str, Any]:
+    """What both loops are told for every direction. Their product with the weight has `columns` columns."""
+    width, size = weights[0][1].shape
+    panels, times = -(-columns // LANES), len(packing.batch_sizes)
     return {
-        "threads": min(torch.get_num_threads(), panels, work // _WORK_PER_THREAD),
+        "threads": min(torch.get_num_threads(), panels, width * size * max(x.size(0) // times, 2) // _WORK_PER_THREAD),
         "size": size,
         "gate_count": width // size,
+        "rows": len(packing.order),
         "times": times,
-        "batch_sizes": packing.batch_sizes,
-        "firsts": packing.starts + packing.lengths - 1 if direction else packing.starts,
-        "stride": -1 if direction else 1,
-        "weight": weight_hh.contiguous(),
-        "panels": weight_hh.new_empty(panels, weight_hh.numel() // columns, PANEL),
-        "sums_width": panels * PANEL,
-        "output_width": directions * size,
+        "panels": x.new_empty(panels, width * size // columns, LANES),
+        "sums_width": panels * LANES,
+        "output_width": len(weights) * size,
+        **packing.addresses,
     }
+
+
+def _at(tensor: Tensor, *indices: int) -> int:
+    """The address of tensor[indices]."""
+    return tensor.data_ptr() + 4 * sum(map(int.__mul__, indices, tensor.stride()))
 
 
 def _forward(
     x: Tensor, packing: Packing, weights: Weights, state: State | None, saved: list[Tensor] | None
-) -> tuple[Tensor, State]:
-    (width, size), rows, steps, directions = weights[0][1].shape, len(packing.order), len(x), len(weights)
-    output = x.new_empty(steps, directions * size)
-    last = [x.new_zeros(directions, rows, size) for _ in range(width // size - 2)]
-    for part, first in zip(last, state or (), strict=False):
-        part.copy_(first)
+) -> tuple[Tensor, Tensor]:
+    (width, size), steps, directions = weights[0][1].shape, x.size(0), len(weights)
+    job, output = _job(x, packing, weights, width), x.new_empty(steps, directions * size)
+    shape = (2 if width == 4 * size else 1, directions, job["rows"], size)
+    last = torch.stack(tuple(state)).contiguous() if state else x.new_zeros(shape)
+    sums = x.new_empty(job["rows"], job["sums_width"])
     for direction, (weight_ih, weight_hh, *biases) in enumerate(weights):
-        bias_ih, bias_hh = [bias.contiguous() for bias in biases] or x.new_zeros(2, width)
-        job = _job(packing, weight_hh, direction, directions, width)
-        gates = matmul(x, weight_ih.t())
-        previous, extra = (None, None) if saved is None else x.new_empty(2, steps, size)
+        bias_ih, bias_hh = biases or [x.new_zeros(width)] * 2
+        gates, previous, extra = matmul(x, weight_ih.t()), None, None
+        if saved is not None:
+            previous, extra = x.new_empty(steps, size), x.new_empty(steps, size)
+            saved += gates, previous, extra
         loops.forward(
             **job,
             gates=gates,
             previous=previous,
             extra=extra,
-            sums=torch.constant_pad_nd(bias_hh.expand(rows, -1), (0, job["sums_width"] - width)).contiguous(),
-            bias_ih=bias_ih,
-            bias_hh=bias_hh,
-            state=last[0][direction],
-            memory=last[-1][direction],
-            output=output[:, direction * size :],
+            is_reverse=direction,
             has_state=state is not None,
+            weight=weight_hh.contiguous(),
+            sums=sums,
+            output=_at(output, 0, direction * size),
+            state=_at(last, 0, direction),
+            memory=_at(last, shape[0] - 1, direction),
+            bias_ih=bias_ih.contiguous(),
+            bias_hh=bias_hh.contiguous(),
         )
-        if saved is not None:
-            saved += [gates, previous, extra]  # type: ignore[list-item]
     return output, last
 
 
@@ -113,38 +118,40 @@ def _backward(
     state: State | None,
     saved: Sequence[Tensor],
     d_output: Tensor,
-    d_last: Sequence[Tensor],
+    d_last: Tensor,
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
-    (width, size), directions = weights[0][1].shape, len(weights)
-    d_output, d_gates = d_output.contiguous(), x.new_empty(len(x), width)
-    d_state = x.new_zeros(directions, len(packing.order), -(-size // PANEL) * PANEL)
-    d_state[..., :size] = d_last[0]
-    d_memory = d_last[-1].clone(memory_format=torch.contiguous_format)
+    width, size = weights[0][1].shape
+    job, d_gates = _job(x, packing, weights, size), x.new_empty(x.size(0), width)
+    d_state = torch.constant_pad_nd(d_last, (0, job["sums_width"] - size)).contiguous()
+    d_recurrent = x.new_empty(job["rows"], 4 * size + LANES)  # rows a power of two apart would evict each other
     d_x: Tensor | None = None
     d_weights: list[Tensor | None] = []
     for direction, own in enumerate(weights):
         gates, previous, extra = (tensor.contiguous() for tensor in saved[3 * direction : 3 * direction + 3])
+        d_biases = x.new_zeros(width), x.new_zeros(width)
         loops.backward(
-            **_job(packing, own[1], direction, directions, size),
+            **job,
             gates=gates,
             previous=previous,
             extra=extra,
-            sums=d_state[direction],
-            d_output=d_output[:, direction * size :],
-            d_gates=d_gates,
-            d_recurrent=x.new_empty(len(packing.order), width),
-            d_memory=d_memory[direction],
+            is_reverse=direction,
             has_state=state is not None and any(needed[-len(state) :]),
+            weight=own[1].contiguous(),
+            sums=_at(d_state, 0, direction),
+            output=_at(d_output, 0, direction * size),
+            memory=_at(d_state, d_state.size(0) - 1, direction),
+            bias_ih=d_biases[0],
+            bias_hh=d_biases[1],
+            d_gates=d_gates,
+            d_recurrent=d_recurrent,
+            d_recurrent_width=4 * size + LANES,
         )
-        wants = needed[1 + direction * len(own) :]
+        wants, by_gate = needed[1 + direction * len(own) :], d_gates.t()
         if needed[0]:
             d_x = matmul(d_gates, own[0], add_to=d_x)
-        d_weight_ih = matmul(d_gates.t(), x) if wants[0] else None
-        d_bias_ih = d_gates.sum(0)
-        d_bias_hh = d_bias_ih.clone()
-        if len(d_last) == 1:  # a GRU's reset gate scales the recurrent share of its candidate
-            d_bias_hh[2 * size :] = d_gates[:, 2 * size :].mul_(gates[:, :size]).sum(0)
-        d_weight_hh = matmul(d_gates.t(), previous) if wants[1] else None
-        d_weights += [d_weight_ih, d_weight_hh, d_bias_ih, d_bias_hh][: len(own)]
-    return [d_x, *d_weights, *[d_state[..., :size], d_memory][: len(state or ())]]
+        d_weights.append(matmul(by_gate, x) if wants[0] else None)
+        if width == 3 * size:  # a GRU's reset gate scales the recurrent share of its candidate
+            d_gates[:, 2 * size :].mul_(gates[:, :size])
+        d_weights += [matmul(by_gate, previous) if wants[1] else None, *d_biases[: len(own) - 2]]
+    return [d_x, *d_weights, *(d_state[..., :size] if state else ())]

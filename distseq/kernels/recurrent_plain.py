@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -60,7 +61,8 @@ def library(x: Tensor, packing: Packing, weights: Weights, state: State | None) 
     state = state or zero_state(x, len(packing.order), weights)
     rows, is_dense = int(packing.batch_sizes[0]), packing.batch_sizes[0] == packing.batch_sizes[-1]
     first = [part[:, :rows].contiguous() for part in state]
-    layer, start = (torch.lstm, first) if len(state) == 2 else (torch.gru, first[0])
+    layer: Any = torch.lstm if len(state) == 2 else torch.gru
+    start = first if len(state) == 2 else first[0]
     flat_weights = [weight for own in weights for weight in own]
     # cuDNN keeps what backward needs only in training mode.
     settings = (start, flat_weights, len(weights[0]) == 4, 1, 0.0, torch.is_grad_enabled(), len(weights) == 2)

@@ -1,4 +1,4 @@
-"""A vector register of float32 as a Numba type, so that kernels are vectorised by construction.
+"""A vector of float32 as a Numba type, so that kernels are vectorised by construction.
 
 Numba's own exp and tanh are scalar library calls, and it cannot hold a tile of a matrix product in registers.
 """
@@ -16,9 +16,10 @@ from numba.extending import lower_builtin, models, register_model
 
 from distseq.kernels.jit import TARGET
 
-LANES = 16 if "+avx512f" in TARGET[2] else 8 if "+avx" in TARGET[2] else 4
-# A tile of 6 rows by 2 vectors takes 12 registers for sums and 3 for operands; AVX2 has 16.
-TILE_ROWS, PANEL = 6, 2 * LANES
+# A vector is two registers wide, so that the CPU always has two independent chains of arithmetic to interleave.
+LANES = 32 if "+avx512f" in TARGET[2] else 16 if "+avx" in TARGET[2] else 8
+# A tile of 6 vectors takes 12 registers for sums and 3 for operands; AVX2 has 16.
+TILE_ROWS = 6
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
@@ -122,11 +123,9 @@ def store(builder: Any, array: Any, index: Any, count: Any, value: Any) -> None:
             _llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), *operands)
 
 
-def _prefetch(builder: Any, array: Any, index: Any) -> None:
+@_operation(types.void, _int, _int)
+def prefetch(builder: Any, array: Any, index: Any) -> None:
     _llvm(builder, "prefetch.p0", ir.VoidType(), _address(builder, array, index, ir.IntType(8)), *map(_INT, (0, 3, 1)))
-
-
-prefetch = _operation(types.void, _int, _int)(_prefetch)
 
 
 @_operation(_vector, _vector)
@@ -198,9 +197,34 @@ def tanh(builder: Any, x: Any) -> Any:
     return builder.fdiv(less_one, builder.fadd(less_one, _constant(2)))
 
 
+@_operation(types.void, _int, _int, _int)
+def transpose_four(builder: Any, target: Any, source: Any, stride: Any) -> None:
+    """target[4, LANES] = source[LANES, :4].T, by shuffles that stay within groups of four lanes."""
+
+    def shuffle(a: Any, b: Any, picks: Sequence[int]) -> Any:
+        return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(picks)), list(picks)))
+
+    def rows_from(first: int) -> Any:
+        starts = [builder.mul(stride, stride.type(row)) for row in range(first, LANES, 4)]
+        parts = [builder.load(_address(builder, source, at, ir.VectorType(_FLOAT, 4)), align=4) for at in starts]
+        while len(parts) > 1:
+            parts = [shuffle(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    vectors = [rows_from(first) for first in range(4)]
+    for _ in range(2):  # interleaving twice transposes 4 by 4
+        vectors = [
+            shuffle(a, b, [lane // 4 * 4 + half + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)])
+            for a, b in zip(vectors[:2], vectors[2:], strict=True)
+            for half in (0, 2)
+        ]
+    for row, vector in enumerate(vectors):
+        builder.store(vector, _address(builder, target, stride.type(row * LANES)), align=4)
+
+
 @_operation(types.void, *[_int] * 7)
 def add_tile(builder: Any, sums: Any, stride: Any, rows: Any, a: Any, a_stride: Any, depth: Any, panel: Any) -> None:
-    """sums[:rows, :PANEL] += a[:rows, :depth] @ panel[depth, PANEL], for 1 to TILE_ROWS rows."""
+    """sums[:rows, :LANES] += a[:rows, :depth] @ panel[depth, LANES], for 1 to TILE_ROWS rows."""
 
     def index(row: Any, width: Any, column: Any) -> Any:
         row, width, column = (depth.type(part) if isinstance(part, int) else part for part in (row, width, column))
@@ -208,13 +232,12 @@ def add_tile(builder: Any, sums: Any, stride: Any, rows: Any, a: Any, a_stride: 
 
     for height in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, rows.type(height))):
-            cells = [(row, column) for row in range(height) for column in (0, LANES)]
-            registers = {cell: cgutils.alloca_once_value(builder, _constant(0)) for cell in cells}
+            registers = [cgutils.alloca_once_value(builder, _constant(0)) for _ in range(height)]
             with cgutils.for_range(builder, depth) as loop:
-                for (row, column), register in registers.items():
+                right = builder.load(_address(builder, panel, index(loop.index, LANES, 0)), align=4)
+                for row, register in enumerate(registers):
                     left = builder.load(_address(builder, a, index(row, a_stride, loop.index), _FLOAT))
-                    right = builder.load(_address(builder, panel, index(loop.index, PANEL, column)), align=4)
                     builder.store(_fma(builder, _splat(builder, left), right, builder.load(register)), register)
-            for (row, column), register in registers.items():
-                address = _address(builder, sums, index(row, stride, column))
+            for row, register in enumerate(registers):
+                address = _address(builder, sums, index(row, stride, 0))
                 builder.store(builder.fadd(builder.load(address, align=4), builder.load(register)), address, align=4)

@@ -12,6 +12,13 @@ from distseq.nn.linear_cross_entropy import LinearCrossEntropy
 from distseq.ragged import Ragged
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_inputs_take_the_chunked_path():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "_FEW_SCORES", 0)
+        yield
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @given(tokens=st.integers(0, 20), classes=st.sampled_from([1, 7, 16, 1100]), scale=st.sampled_from([1, 100]))
 def test_equals_linear_then_cross_entropy(dtype, tokens, classes, scale):
