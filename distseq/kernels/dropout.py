@@ -28,9 +28,9 @@ class _Compiled(torch.autograd.Function):
         from distseq.kernels.segments_cpu import threads_for
 
         ctx.keys, ctx.p, output = keys, p, x.new_empty(x.shape)
-        settings = {"threshold": _threshold(p), "golden": _GOLDEN, "first": _FIRST, "second": _SECOND}
-        arrays = {"x": x.contiguous(), "keys": keys, "output": output, "scale": np.array([_scale(p)], np.float32)}
-        drop(threads_for(x), rows=x.size(0), width=x.size(1), **arrays, **settings)
+        x, scale = x.contiguous(), np.array([_scale(p)], np.float32)
+        numbers = {"threshold": _threshold(p), "golden": _GOLDEN, "first": _FIRST, "second": _SECOND}
+        drop(threads_for(x), rows=x.size(0), width=x.size(1), x=x, keys=keys, output=output, scale=scale, **numbers)
         return output
 
     @staticmethod

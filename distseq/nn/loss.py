@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distseq.nn.labels import IGNORED
 from distseq.nn.tables import leaves, map_leaves
 from distseq.ragged import Ragged
-
-IGNORED = -100
 
 _OVER_CLASSES = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _ELEMENTWISE = {

@@ -63,6 +63,10 @@ def keyed(model: Module, *, seed: int, step: int, rows: Tensor) -> Iterator[None
 
 def dropped(layer: Module, x: Tensor | Ragged, p: float) -> Any:
     """x after this call of the dropout `layer`."""
+    if torch.compiler.is_exporting():
+        return torch.nn.functional.dropout(x, p)  # type: ignore[arg-type]
+    if torch.compiler.is_dynamo_compiling():  # it cannot trace uint64; as a decorator this would slow every import
+        return torch.compiler.disable(dropped)(layer, x, p)
     flat = x.flat if isinstance(x, Ragged) else x
     has_features = flat.dim() > 1
     rows, width = (math.prod(flat.shape[:-1]), flat.size(-1)) if has_features else (flat.numel(), 1)

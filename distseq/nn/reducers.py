@@ -1,7 +1,7 @@
 """Modules that turn each row's steps into one value."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -118,8 +118,8 @@ class Attention(_Pooling):
         self.score = Sequential(Linear(features, hidden), Tanh(), Linear(hidden, 1, bias=False))
 
     def scores(self, values: Tensor) -> Tensor:
-        first, _, last = self.score
         if tuple(map(type, self.score)) == (Linear, Tanh, Linear) and is_stepwise(self.score):
+            first, last = cast(Linear, self.score[0]), cast(Linear, self.score[2])
             return segments.tanh_score(values, first.weight, first.bias, last.weight.squeeze(0))
         return self.score(values).squeeze(-1)
 

@@ -42,12 +42,13 @@ class SelfAttention(Module):
         keys, results = call_keys(self, x, x.depth), []
         for group, padded in zip(grouping.groups, grouping.pad(qkv), strict=True):
             with as_rows(keys, group.rows):
-                results.append(self._attend(*(part.transpose(1, 2) for part in padded.unbind(2)), group=group))
+                results.append(self._attend(padded, group))
         attended = grouping.unpad(results).flatten(1)
         return self.out_proj(attended if own is None else attended.index_select(0, own))
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, group: Group) -> Tensor:
-        """From three of [rows, heads, steps, features] to [rows, steps, heads, features]."""
+    def _attend(self, qkv: Tensor, group: Group) -> Tensor:
+        """From [rows, steps, 3, heads, features] to [rows, steps, heads, features]."""
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
         if torch.compiler.is_exporting() or (self.drop.training and self.drop.p):
             scores = (query * query.size(-1) ** -0.5) @ key.transpose(2, 3)
             return (self.drop(scores.masked_fill(~self._visible(group), -math.inf).softmax(-1)) @ value).transpose(1, 2)

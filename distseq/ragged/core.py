@@ -140,7 +140,7 @@ class Ragged:
                 return Ragged(self.values[int(offsets[rows.start]) : int(offsets[rows.stop])], self.lengths[index])
             index = rows
         # NumPy, because the loader calls this for every batch and it costs a fraction of torch on small arrays.
-        chosen = np.asarray(index.cpu() if isinstance(index, Tensor) else index, None if len(index) else np.int64)  # type: ignore[arg-type]
+        chosen = np.asarray(index.cpu() if isinstance(index, Tensor) else index, None if len(index) else np.int64)
         lengths = self.lengths.numpy()[chosen]
         steps = np.repeat(offsets.numpy()[1:][chosen] - lengths.cumsum(), lengths)
         steps += np.arange(len(steps))

@@ -64,3 +64,11 @@ def test_layers_without_dropout_need_no_rows():
     model = nn.MapReduce(Linear(3, 2), "sum")
     with keyed(model, [0, 1]):
         assert model(torch.ones(5, 4, 3)).shape == (5, 2)
+
+
+def test_torch_compile_keeps_the_masks():
+    model, x = Sequential(Linear(3, 20), nn.Dropout(0.5)), torch.ones(2, 3)
+    with keyed(model, [3, 4]):
+        expected = model(x)
+    with keyed(model, [3, 4]):
+        assert torch.equal(torch.compile(model, backend="eager")(x), expected)
