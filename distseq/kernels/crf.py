@@ -89,7 +89,9 @@ def _forward_backward(
     from distseq.kernels.crf_loops import forward_backward
 
     job, total = _job(chain, layout), np.zeros(())
-    gradients = {f"d_{name}": np.zeros_like(job[name]) if with_gradients else None for name in Chain._fields}
+    gradients: dict[str, Any] = {
+        f"d_{name}": np.zeros_like(job[name]) if with_gradients else None for name in Chain._fields
+    }
     shifts = job["transitions"].max(0)
     forward_backward(
         **job,

@@ -18,10 +18,10 @@ _FEW_SCORES = 2**18
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
     """The sum over tokens, from x [tokens, features] and labels [tokens], each a class or -100."""
-    if x.is_cpu and (labels < 0).any():  # on a GPU, finding them would stall the host
-        x, labels = x[labels >= 0], labels[labels >= 0]
-    if len(x) * len(weight) <= _FEW_SCORES or torch._C._are_functorch_transforms_active():
+    if x.size(0) * weight.size(0) <= _FEW_SCORES or torch._C._are_functorch_transforms_active():
         return reference(x, weight, bias, labels)
+    if x.is_cpu and (labels < 0).any():  # on a GPU, finding them would stall the host
+        return linear_cross_entropy(x[labels >= 0], weight, bias, labels[labels >= 0])
     loss: Tensor = _Loss.apply(x, weight, bias, labels, torch.is_grad_enabled())
     return loss
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from distseq.kernels.dispatch import can_compile
 from distseq.kernels.packing import Packing, select
-from distseq.kernels.recurrent_plain import State, Weights, library, reference
+from distseq.kernels.recurrent_plain import State, Weights, library, reference, single_step
 from distseq.ragged import Layout
 
 
@@ -17,6 +17,8 @@ def recurrent_layer(
         from distseq.kernels import exportable
 
         return exportable.recurrent_layer(x, layout, weights, state)
+    if len(weights) == 1 and layout.steps == layout.lengths.size(0) and layout.max_length == 1:
+        return single_step(x, weights, state, keep_state)
     packing = Packing.of(layout)
     state = state and [select(part, packing.order, 1) for part in state]
     output, last = _run(x, packing, weights, state)
@@ -27,8 +29,7 @@ def _run(x: Tensor, packing: Packing, weights: Weights, state: State | None) -> 
     if x.is_cuda and len(x):
         return library(x, packing, weights, state)
     parameters = [weight for own in weights for weight in own]
-    # A single time step, as in generation, would not repay packing the weights.
-    if len(packing.batch_sizes) > 1 and can_compile(x, *parameters, *(state or ())):
+    if len(packing.batch_sizes) and can_compile(x, *parameters, *(state or ())):
         if torch.is_autocast_enabled("cpu") and parameters[0].dtype == torch.float32:
             with torch.autocast("cpu", enabled=False):
                 return _run(x.float(), packing, weights, state and [part.float() for part in state])

@@ -56,6 +56,16 @@ def reference(x: Tensor, packing: Packing, weights: Weights, state: State | None
     return torch.cat(outputs, -1), [torch.stack(parts) for parts in zip(*last_states, strict=True)]
 
 
+def single_step(x: Tensor, weights: Weights, state: State | None, keep_state: bool) -> tuple[Tensor, State]:
+    """One step of every row in one direction, as in generation, which would not repay any packing."""
+    width, size = weights[0][1].shape
+    before = [part[0] for part in state] if state else [x.new_zeros(x.size(0), size)] * 2
+    after = (
+        torch.lstm_cell(x, before, *weights[0]) if width == 4 * size else [torch.gru_cell(x, before[0], *weights[0])]
+    )
+    return after[0], [part[None] for part in after if keep_state]
+
+
 def library(x: Tensor, packing: Packing, weights: Weights, state: State | None) -> tuple[Tensor, State]:
     """torch's own layer, which is cuDNN on a GPU. Rows of one length go in dense, for its fastest kernels."""
     state = state or zero_state(x, len(packing.order), weights)

@@ -14,8 +14,12 @@ def checked_labels(labels: Tensor, classes: int, name: str) -> Tensor:
     if labels.numel() and labels.is_floating_point():
         raise InputError(f"{name} must be whole numbers, got {labels.dtype}")
     labels = labels.long()
-    if labels.is_cpu and (is_wrong := (labels >= classes) | ((labels < 0) & (labels != IGNORED))).any():
-        raise InputError(f"{name} must be from 0 to {classes - 1}, or {IGNORED}; got {int(labels[is_wrong][0])}")
+    if labels.is_cpu and labels.numel():
+        low, high = map(int, labels.aminmax())
+        if (low < 0 or high >= classes) and len(
+            wrong := labels[(labels != IGNORED) & ((labels < 0) | (labels >= classes))]
+        ):
+            raise InputError(f"{name} must be from 0 to {classes - 1}, or {IGNORED}; got {int(wrong[0])}")
     return labels
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distseq.kernels.cross_entropy import best_classes, linear_cross_entropy
-from distseq.nn.labels import checked_labels, count_labels
+from distseq.nn.labels import IGNORED, checked_labels, count_labels
 from distseq.ragged import Ragged
 
 Batch = TypeVar("Batch", Ragged, Tensor)
@@ -35,8 +35,7 @@ class LinearCrossEntropy(nn.Module):
 
     def forward(self, output: Ragged | Tensor, target: Ragged | Tensor) -> Tensor:
         """The mean over the labels that are not ignored; 0 if there are none."""
-        total = self.total(output, target)
-        return total / self.count(target).clamp(min=1).to(total.dtype)
+        return self.total(output, target) / (_flat(target) != IGNORED).count_nonzero().clamp(min=1)
 
     def total(self, output: Ragged | Tensor, target: Ragged | Tensor) -> Tensor:
         if output.shape[:-1] != target.shape or getattr(output, "layouts", ()) != getattr(target, "layouts", ()):
@@ -44,7 +43,7 @@ class LinearCrossEntropy(nn.Module):
                 f"target must have one label for each step of the output, {list(output.shape)}, and the same lengths; "
                 f"got {list(target.shape)}"
             )
-        labels = checked_labels(_flat(target).reshape(-1), self.classes, "target")
+        labels = checked_labels(_flat(target).flatten(), self.classes, "target")
         return linear_cross_entropy(self._features(output), self.weight, self.bias, labels)
 
     def count(self, target: Ragged | Tensor) -> Tensor:
@@ -63,7 +62,7 @@ class LinearCrossEntropy(nn.Module):
     def _features(self, output: Ragged | Tensor) -> Tensor:
         if output.shape[-1] != self.in_features:
             raise ValueError(f"output must have shape [..., {self.in_features}], got {list(output.shape)}")
-        return _flat(output).reshape(-1, self.in_features)
+        return torch.atleast_2d(_flat(output)).flatten(0, -2)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.classes}"

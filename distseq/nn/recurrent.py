@@ -37,8 +37,9 @@ class _Recurrent(nn.Module):
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.bidirectional, self.bias, self.dropout = bidirectional, bias, dropout
         self.dropouts = nn.ModuleList(Dropout(dropout) for _ in range(num_layers - 1)) if dropout else None
-        for layer in range(num_layers):
-            for own in self._weight_shapes(layer):
+        self._shapes = [self._weight_shapes(layer) for layer in range(num_layers)]
+        for layer in self._shapes:
+            for own in layer:
                 for name, shape in own.items():
                     self.register_parameter(name, nn.Parameter(torch.empty(shape)))
         self.reset_parameters()
@@ -91,7 +92,7 @@ class _Recurrent(nn.Module):
     ) -> tuple[Batch, list[Sequence[Tensor]]]:
         if not isinstance(x, Ragged | Tensor):
             raise TypeError(f"{type(self).__name__} takes a Ragged or a tensor, got {type(x).__name__}")
-        if x.dim() != (x.depth + 2 if isinstance(x, Ragged) else 3) or x.shape[-1] != self.input_size:
+        if (x.flat.shape[1:] if isinstance(x, Ragged) else x.shape[2:]) != (self.input_size,):
             raise ValueError(f"{type(self).__name__} takes [rows, steps, {self.input_size}], got {list(x.shape)}")
         batch = x if isinstance(x, Ragged) else Ragged(x.flatten(0, 1), torch.full((x.size(0),), x.size(1)))
         layout, directions = batch.layouts[-1], 1 + self.bidirectional
@@ -102,7 +103,7 @@ class _Recurrent(nn.Module):
         for layer in range(self.num_layers):
             if layer and self.dropouts:
                 batch = self.dropouts[layer - 1](batch)
-            weights = [[self._weight(*entry) for entry in own.items()] for own in self._weight_shapes(layer)]
+            weights = [[self._weight(*entry) for entry in own.items()] for own in self._shapes[layer]]
             first = state and [part[layer * directions : (layer + 1) * directions] for part in state]
             output, last = recurrent_layer(batch.flat, layout, weights, first, keep_state)
             batch = batch.with_flat(output)

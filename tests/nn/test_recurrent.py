@@ -84,6 +84,17 @@ def test_carried_chunks_equal_the_whole(kind):
     assert_close([torch.cat(pieces) for pieces in zip(*chunks, strict=True)], model(whole).to_list())
 
 
+@kinds
+def test_one_step_at_a_time_equals_the_whole(kind):
+    layer, x, state, steps = kind(3, 4, 2), torch.randn(2, 3, 3), None, []
+    for step in x.split(1, 1):
+        output, state = layer.run(step, state)
+        steps.append(output)
+    assert_close((torch.cat(steps, 1), state), layer.run(x))
+    with torch.autocast("cpu"):
+        assert_close(layer(x[:, :1].bfloat16()).float(), steps[0], atol=0.03, rtol=0)
+
+
 def test_a_bidirectional_layer_carries_nothing():
     with carried(layer := GRU(3, 4, bidirectional=True), {}) as states:
         layer(batch([2]))
