@@ -9,8 +9,10 @@ from numba.extending import intrinsic
 
 from distseq.kernels.jit import floats, integers, kernel, my_share
 
+_intrinsic: Any = intrinsic  # its stub keeps the first argument, which callers do not pass
 
-@intrinsic
+
+@_intrinsic
 def _hash(typing: Any, key: Any, column: Any, golden: Any, first: Any, second: Any) -> Any:
     """Written in LLVM because Numba would widen every product to 64 bits, which vector units multiply slowly."""
 

@@ -16,6 +16,8 @@ _load = cache(import_module)
 
 
 def segment_sum(values: Tensor, layout: Layout) -> Tensor:
+    if (dense := _as_dense(values, layout)) is not None:
+        return dense.sum(1)
     if not torch.compiler.is_compiling() and values.numel() >= _FEWEST_VALUES and (cpu := _compiled(values)):
         return cpu.Sum.apply(values.contiguous(), layout)
     return segment_sum_reference(values, layout)
@@ -29,6 +31,8 @@ def segment_sum_reference(values: Tensor, layout: Layout) -> Tensor:
 
 
 def segment_mean(values: Tensor, layout: Layout) -> Tensor:
+    if values.is_floating_point() and (dense := _as_dense(values, layout)) is not None:
+        return dense.sum(1) / dense.size(1)
     return segment_sum(values, layout) / _column(layout.on(values.device).lengths.clamp(min=1), values)
 
 
@@ -98,6 +102,13 @@ def segment_ends(values: Tensor, layout: Layout) -> Tensor:
     """Of values [steps, 2 * width]: the first half at each row's last step, then the second half at its first."""
     offsets, halves = 2 * layout.on(values.device).offsets, values.unflatten(1, (2, values.size(1) // 2)).flatten(0, 1)
     return _take(halves, torch.stack([offsets[1:] - 2, offsets[:-1] + 1], 1), layout).flatten(1)
+
+
+def _as_dense(values: Tensor, layout: Layout) -> Tensor | None:
+    """[rows, steps, ...], if there are steps and all rows have the same number."""
+    if torch.compiler.is_compiling() or not layout.steps or len(lengths := set(layout.lengths.tolist())) > 1:
+        return None
+    return values.view(layout.lengths.numel(), *lengths, *values.shape[1:])
 
 
 def _compiled(*tensors: Tensor) -> Any:

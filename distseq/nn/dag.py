@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from torch.nn import Module, ModuleList
 
@@ -13,11 +13,8 @@ from distseq.nn import dag_views
 from distseq.nn.fusion import rowwise
 from distseq.nn.tables import leaves, map_leaves, matched
 
-
-class _Step(NamedTuple):
-    node: int
-    source: int | list[int]  # an input node finds its value in its own place
-    finished: list[int]  # values that nothing later needs
+# A node, its source or sources, and the values that nothing later needs. An input node is its own source.
+_Step = tuple[int, Any, list[int]]
 
 
 @rowwise
@@ -122,7 +119,7 @@ class DAG(Module):
             values[node] = value
         try:
             for node, source, finished in self._plan:
-                values[node] = calls[node](values[source] if isinstance(source, int) else [values[s] for s in source])
+                values[node] = calls[node](values[source] if type(source) is int else [values[s] for s in source])
                 for done in finished:
                     values[done] = None
         except Exception as error:
@@ -162,7 +159,7 @@ class DAG(Module):
             raise ValueError(f"in the DAG, {'; '.join(found)}")
         last_reader = {source: node for node in order for source in sources[node] if source not in outputs}
         return [
-            _Step(
+            (
                 node,
                 sources[node] if len(sources[node]) > 1 else (sources[node] or [node])[0],
                 [source for source in sources[node] if last_reader.get(source) == node],

@@ -20,18 +20,24 @@ class MapTable(Module):
     """Applies `module` to each entry of a table of any length, and returns a table of the same type.
 
     With `shared=False` each position (for a dict, in the order of its sorted keys) has its own copy of `module`.
-    Copies appear as they are needed, so call `resize` before making an optimiser.
+    Copies appear as they are needed, so give `length` or call `resize` before making an optimiser.
     """
 
-    def __init__(self, module: Module, shared: bool = True) -> None:
+    def __init__(self, module: Module, shared: bool = True, length: int = 1) -> None:
         super().__init__()
         self.module, self.shared = module, shared
         if not shared:
             self.copies = ModuleList()
+        self.resize(length)
+
+    @property
+    def length(self) -> int:
+        """How many sets of weights there are."""
+        return 1 if self.shared else 1 + len(self.copies)
 
     def resize(self, length: int) -> Self:
         """Makes the copies that a table of `length` needs."""
-        while not self.shared and 1 + len(self.copies) < length:
+        while not self.shared and self.length < length:
             with torch.inference_mode(False):
                 self.copies.append(copy.deepcopy(self.module))
         return self
@@ -51,9 +57,9 @@ class MapTable(Module):
         return torch.split_with_sizes_copy(self.module(torch.cat(entries)), [entry.size(0) for entry in entries])
 
     def _own(self, table: Any) -> list[Module]:
-        if is_keyed() and len(table) > 1 + len(self.copies):
+        if is_keyed() and len(table) > self.length:
             raise ValueError(
-                f"MapTable(shared=False) has weights for {1 + len(self.copies)} entries and got {len(table)}; "
+                f"MapTable(shared=False) has weights for {self.length} entries and got {len(table)}; "
                 f"call resize({len(table)}) before training, so that the optimiser sees them all"
             )
         modules = [self.module, *self.resize(len(table)).copies][: len(table)]

@@ -20,6 +20,11 @@ class OnTensors(Module):
         return output.flat if isinstance(output, Ragged) else output
 
 
+class MaskedSum(Module):
+    def forward(self, x, mask):
+        return x + (x * mask[..., None]).sum(1, keepdim=True)
+
+
 def batch(lengths):
     lengths = torch.tensor(lengths)
     word_lengths = (torch.arange(int(lengths.sum())) + 3) % 4
@@ -50,7 +55,9 @@ MODELS = {
     "hierarchy": lambda: Sequential(
         nn.SelectTable(1), nn.MapReduce(nn.MapReduce(Embedding(5, 4), nn.Attention(4, 3)), "max"), Linear(4, 2)
     ),
-    "lengths": lambda: on_words(nn.Upsample(3), nn.Conv1d(4, 2, 3, stride=2), nn.SeqReverseSequence(1)),
+    "lengths": lambda: on_words(
+        nn.Upsample(3), nn.Conv1d(4, 2, 3, stride=2), nn.SeqReverseSequence(1), nn.Padded(MaskedSum())
+    ),
     "transformer": lambda: on_words(nn.TransformerEncoder(4, 2, positions="sinusoidal")),
     "causal": lambda: on_words(nn.TransformerEncoder(4, 2, causal=True, positions="rotary", window=3)),
 }
