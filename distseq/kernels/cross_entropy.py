@@ -70,13 +70,19 @@ def _in_chunks(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The loss and its gradients. Products are in `dtype`; the softmax and all sums are in float32 or better."""
     exact, count = torch.promote_types(dtype, torch.float32), _chunk_count(x, weight)
-    x, weight, bias = x.to(dtype), weight.to(dtype), bias.to(exact).contiguous()
+    x, weight, bias = x.to(dtype), weight.to(dtype), bias.to(exact)
+    if weight.shape != (*bias.shape, x.size(1)):
+        raise ValueError(f"weight must have shape {[*bias.shape, x.size(1)]}, got {list(weight.shape)}")
+    if dtype == torch.float32 and can_compile(x, weight, bias, labels):
+        from distseq.kernels import cross_entropy_cpu
+
+        if cross_entropy_cpu.IS_FASTER:
+            return cross_entropy_cpu.in_chunks(x, weight, bias, labels, needed, count)
     losses, d_x, d_weight, d_bias = [], [], None, torch.zeros_like(bias)
     with torch.autocast(x.device.type, enabled=False):
-        for chunk, own in zip(x.tensor_split(count), labels.contiguous().tensor_split(count), strict=True):
+        for chunk, own in zip(x.tensor_split(count), labels.tensor_split(count), strict=True):
             scores = matmul(chunk, weight.t()).to(exact)
-            is_tuned = exact == torch.float32 and can_compile(scores, bias, own) and bias.shape == weight.shape[:1]
-            losses.append((softmax_tuned if is_tuned else softmax_reference)(scores, bias, own, any(needed)))
+            losses.append(softmax_in_place(scores, bias, own, any(needed)))
             if needed[2]:
                 d_bias += scores.sum(0)
             if needed[0]:
@@ -87,7 +93,7 @@ def _in_chunks(
     return torch.cat(losses).sum(), [torch.cat(d_x).to(exact) if d_x else None, d_weight, d_bias if needed[2] else None]
 
 
-def softmax_reference(scores: Tensor, bias: Tensor, labels: Tensor, with_gradient: bool) -> Tensor:
+def softmax_in_place(scores: Tensor, bias: Tensor, labels: Tensor, with_gradient: bool) -> Tensor:
     """The loss of each row of `scores + bias`. `scores` is overwritten, with its gradient if that is asked for."""
     is_real, classes = (labels >= 0).to(scores.dtype)[:, None], labels.where(labels != -100, 0)[:, None]
     torch.log_softmax(scores.add_(bias), 1, out=scores)
@@ -95,20 +101,3 @@ def softmax_reference(scores: Tensor, bias: Tensor, labels: Tensor, with_gradien
     if with_gradient:
         scores.exp_().mul_(is_real).scatter_add_(1, classes, -is_real)
     return losses[:, 0]
-
-
-def softmax_tuned(scores: Tensor, bias: Tensor, labels: Tensor, with_gradient: bool) -> Tensor:
-    from distseq.kernels.softmax_loops import cross_entropy
-
-    (rows, classes), losses = scores.shape, scores.new_empty(len(scores))
-    cross_entropy(
-        threads=min(torch.get_num_threads(), scores.numel() // 2**14),
-        rows=rows,
-        classes=classes,
-        scores=scores,
-        bias=bias,
-        labels=labels,
-        losses=losses,
-        with_gradient=with_gradient,
-    )
-    return losses

@@ -8,11 +8,12 @@ from typing import Any
 
 from distseq.kernels.jit import floats, integers, kernel, my_share, private, subroutine, wait_for_all
 from distseq.kernels.simd import (
+    BYTES,
     LANES,
     TILE_ROWS,
-    add_tile,
     flush,
     load,
+    multiply_panel,
     prefetch,
     sigmoid,
     spread,
@@ -21,7 +22,6 @@ from distseq.kernels.simd import (
     transpose_four,
 )
 
-_BYTES = 4
 _ROW_BLOCK = 16 * TILE_ROWS
 
 # `gates` is [steps, gate_count * size] and `output` [steps, output_width]. `previous` and `extra` [steps, size] hold
@@ -38,17 +38,12 @@ def _add_product(job: Any, time: int, a: int, a_width: int, depth: int) -> None:
     first_panel, last_panel = my_share(job, job.sums_width // LANES)
     for block in range(0, rows, _ROW_BLOCK):
         height = min(_ROW_BLOCK, rows - block)
-        tiles = (height + TILE_ROWS - 1) // TILE_ROWS
         for turn in range(last_panel - first_panel):
             # Back and forth, so that each step starts on the weights that the last one left in the cache.
             panel = last_panel - 1 - turn if time & 1 else first_panel + turn
-            weights = job.panels + _BYTES * panel * depth * LANES
-            row = block
-            for tile in range(tiles):
-                count = (block + height - row) // (tiles - tile)
-                sums = job.sums + _BYTES * (row * job.sums_width + panel * LANES)
-                add_tile(sums, job.sums_width, count, a + _BYTES * row * a_width, a_width, depth, weights)
-                row += count
+            sums = job.sums + BYTES * (block * job.sums_width + panel * LANES), job.sums_width
+            weights = job.panels + BYTES * panel * depth * LANES, LANES
+            multiply_panel(sums, height, LANES, True, (a + BYTES * block * a_width, a_width, 1), depth, weights)
 
 
 @subroutine
@@ -122,7 +117,7 @@ def forward(job: Any) -> None:
         whole = size // 4 * 4 if column + LANES <= width else 0
         for k in range(0, whole, 4):
             transpose_four(
-                job.panels + _BYTES * (column * size + k * LANES), job.weight + _BYTES * (column * size + k), size
+                job.panels + BYTES * (column * size + k * LANES), job.weight + BYTES * (column * size + k), size
             )
         for at in range(whole * LANES, size * LANES):
             source = min(column + at % LANES, width - 1) * size + at // LANES

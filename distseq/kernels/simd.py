@@ -14,12 +14,13 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from distseq.kernels.jit import TARGET
+from distseq.kernels.jit import TARGET, subroutine
 
 # A vector is two registers wide, so that the CPU always has two independent chains of arithmetic to interleave.
 LANES = 32 if "+avx512f" in TARGET[2] else 16 if "+avx" in TARGET[2] else 8
 # A tile of 6 vectors takes 12 registers for sums and 3 for operands; AVX2 has 16.
 TILE_ROWS = 6
+BYTES = 4
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
@@ -99,8 +100,7 @@ def _first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", ir.Constant(_INTS, list(range(LANES))), _splat(builder, builder.trunc(count, _INT)))
 
 
-@_operation(_vector, _int, _int, _int)
-def load(builder: Any, array: Any, index: Any, count: Any) -> Any:
+def _load(builder: Any, array: Any, index: Any, count: Any) -> Any:
     """array[index : index + min(count, LANES)], followed by zeros."""
     address, value = _address(builder, array, index), cgutils.alloca_once(builder, _FLOATS)
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
@@ -112,8 +112,7 @@ def load(builder: Any, array: Any, index: Any, count: Any) -> Any:
     return builder.load(value)
 
 
-@_operation(types.void, _int, _int, _int, _vector)
-def store(builder: Any, array: Any, index: Any, count: Any, value: Any) -> None:
+def _store(builder: Any, array: Any, index: Any, count: Any, value: Any) -> None:
     address = _address(builder, array, index)
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
         with whole:
@@ -123,9 +122,13 @@ def store(builder: Any, array: Any, index: Any, count: Any, value: Any) -> None:
             _llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), *operands)
 
 
-@_operation(types.void, _int, _int)
-def prefetch(builder: Any, array: Any, index: Any) -> None:
+def _prefetch(builder: Any, array: Any, index: Any) -> None:
     _llvm(builder, "prefetch.p0", ir.VoidType(), _address(builder, array, index, ir.IntType(8)), *map(_INT, (0, 3, 1)))
+
+
+load = _operation(_vector, _int, _int, _int)(_load)
+store = _operation(types.void, _int, _int, _int, _vector)(_store)
+prefetch = _operation(types.void, _int, _int)(_prefetch)
 
 
 @_operation(_vector, _vector)
@@ -133,20 +136,9 @@ def spread(builder: Any, value: Any) -> Any:
     return value
 
 
-@_operation(_vector, _vector, _int, _vector)
-def fill_from(builder: Any, value: Any, count: Any, filler: Any) -> Any:
-    """`filler` in the lanes from `count` on."""
-    return builder.select(_first_lanes(builder, count), value, filler)
-
-
 @_operation(_vector, _vector, _vector)
 def maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
-
-
-@_operation(types.float32, _vector)
-def largest(builder: Any, value: Any) -> Any:
-    return _llvm(builder, f"vector.reduce.fmax.v{LANES}f32", _FLOAT, value)
 
 
 @_operation(types.float32, _vector)
@@ -222,22 +214,37 @@ def transpose_four(builder: Any, target: Any, source: Any, stride: Any) -> None:
         builder.store(vector, _address(builder, target, stride.type(row * LANES)), align=4)
 
 
-@_operation(types.void, *[_int] * 7)
-def add_tile(builder: Any, sums: Any, stride: Any, rows: Any, a: Any, a_stride: Any, depth: Any, panel: Any) -> None:
-    """sums[:rows, :LANES] += a[:rows, :depth] @ panel[depth, LANES], for 1 to TILE_ROWS rows."""
-
-    def index(row: Any, width: Any, column: Any) -> Any:
-        row, width, column = (depth.type(part) if isinstance(part, int) else part for part in (row, width, column))
-        return builder.add(builder.mul(row, width), column)
-
+@_operation(types.void, *[_int] * 11)
+def _multiply_tile(builder: Any, *values: Any) -> None:
+    """`multiply_panel` for 1 to TILE_ROWS rows, whose sums stay in registers."""
+    c, c_row, rows, columns, is_added, a, a_row, a_column, depth, b, b_row = values
     for height in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, rows.type(height))):
-            registers = [cgutils.alloca_once_value(builder, _constant(0)) for _ in range(height)]
+            sums = [cgutils.alloca_once_value(builder, _constant(0)) for _ in range(height)]
+            places = [builder.mul(c_row, c_row.type(row)) for row in range(height)]
+            for place in places:
+                _prefetch(builder, c, builder.add(place, place.type(LANES - 1)))
             with cgutils.for_range(builder, depth) as loop:
-                right = builder.load(_address(builder, panel, index(loop.index, LANES, 0)), align=4)
-                for row, register in enumerate(registers):
-                    left = builder.load(_address(builder, a, index(row, a_stride, loop.index), _FLOAT))
-                    builder.store(_fma(builder, _splat(builder, left), right, builder.load(register)), register)
-            for row, register in enumerate(registers):
-                address = _address(builder, sums, index(row, stride, 0))
-                builder.store(builder.fadd(builder.load(address, align=4), builder.load(register)), address, align=4)
+                right = builder.load(_address(builder, b, builder.mul(loop.index, b_row)), align=4)
+                for row, running in enumerate(sums):
+                    at = builder.add(builder.mul(a_row, a_row.type(row)), builder.mul(loop.index, a_column))
+                    left = _splat(builder, builder.load(_address(builder, a, at, _FLOAT)))
+                    builder.store(_fma(builder, left, right, builder.load(running)), running)
+            for place, running in zip(places, sums, strict=True):
+                with builder.if_then(cgutils.is_true(builder, is_added)):
+                    builder.store(builder.fadd(builder.load(running), _load(builder, c, place, columns)), running)
+                _store(builder, c, place, columns, builder.load(running))
+
+
+@subroutine
+def multiply_panel(c: Any, rows: int, columns: int, is_added: bool, a: Any, depth: int, b: Any) -> None:
+    """Sets c[:rows, :min(columns, LANES)] to a[:rows, :depth] @ b[:depth, :LANES], or adds that to it.
+
+    `c` and `b` are (address, row stride) and `a` is (address, row stride, column stride), with strides in floats.
+    """
+    row = 0
+    for tiles_left in range((rows + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
+        height = (rows - row) // tiles_left  # even heights, since under four rows the sums wait on each other
+        c_tile, a_tile = c[0] + BYTES * row * c[1], a[0] + BYTES * row * a[1]
+        _multiply_tile(c_tile, c[1], height, columns, is_added, a_tile, a[1], a[2], depth, b[0], b[1])
+        row += height

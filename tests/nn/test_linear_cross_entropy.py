@@ -20,7 +20,7 @@ def small_inputs_take_the_chunked_path():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@given(tokens=st.integers(0, 20), classes=st.sampled_from([1, 7, 16, 1100]), scale=st.sampled_from([1, 100]))
+@given(tokens=st.integers(0, 40), classes=st.sampled_from([1, 7, 16, 1100]), scale=st.sampled_from([1, 100]))
 def test_equals_linear_then_cross_entropy(dtype, tokens, classes, scale):
     layer, x = LinearCrossEntropy(5, classes).to(dtype), (scale * torch.randn(tokens, 5, dtype=dtype)).requires_grad_()
     labels = torch.randint(classes, (tokens,)).masked_fill(torch.rand(tokens) < 0.3, -100)
@@ -37,10 +37,29 @@ def test_equals_linear_then_cross_entropy(dtype, tokens, classes, scale):
     assert torch.equal(best, layer.logits(x).argmax(1))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("frozen", ["nothing", "x", "weight", "bias"])
+def test_many_blocks_masked_classes_and_frozen_parts(threads, frozen):
+    layer, x, labels = LinearCrossEntropy(70, 500), torch.randn(300, 70), torch.randint(200, 500, (300,))
+    layer.bias.data[:200] = -torch.inf
+    parts = {"x": x, **dict(layer.named_parameters())}
+    wanted = [part for name, part in parts.items() if part.requires_grad_(name != frozen).requires_grad]
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        losses = layer(x, labels), F.cross_entropy(layer.logits(x), labels)
+        with torch.no_grad():
+            assert layer(x, labels) == losses[0]
+    finally:
+        torch.set_num_threads(before)
+    assert_close(*losses)
+    assert_close(*(torch.autograd.grad(loss, wanted) for loss in losses), atol=1e-6, rtol=1e-4)
+
+
 def test_the_portable_softmax_ignores_labels_itself():
     scores, bias, labels = torch.randn(3, 4, requires_grad=True), torch.randn(4), torch.tensor([2, -100, 0])
     expected, gradient = F.cross_entropy(scores + bias, labels, reduction="none"), scores.detach().clone()
-    assert_close(kernels.softmax_reference(gradient, bias, labels, True), expected)
+    assert_close(kernels.softmax_in_place(gradient, bias, labels, True), expected)
     assert_close(gradient, torch.autograd.grad(expected.sum(), scores)[0])
 
 
