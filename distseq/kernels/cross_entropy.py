@@ -12,13 +12,14 @@ from distseq.kernels.matmul import matmul
 
 # The scores held at once. A chunk still has at least _MIN_TOKENS, or its products would wait on memory.
 _CPU_SCORES, _GPU_SCORES, _MIN_TOKENS = 2**22, 2**26, 128
-# Up to here plain torch, with its fewer calls, is quicker.
-_FEW_SCORES = 2**18
+# Up to either, plain torch is quicker.
+_FEW_SCORES, _FEW_TOKENS = 2**18, 24
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
     """The sum over tokens, from x [tokens, features] and labels [tokens], each a class or -100."""
-    if x.size(0) * weight.size(0) <= _FEW_SCORES or torch._C._are_functorch_transforms_active():
+    is_small = x.size(0) <= max(_FEW_TOKENS, _FEW_SCORES // weight.size(0))
+    if is_small or torch._C._are_functorch_transforms_active():
         return reference(x, weight, bias, labels)
     if x.is_cpu and (labels < 0).any():  # on a GPU, finding them would stall the host
         return linear_cross_entropy(x[labels >= 0], weight, bias, labels[labels >= 0])

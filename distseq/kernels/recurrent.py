@@ -17,6 +17,8 @@ def recurrent_layer(
         from distseq.kernels import exportable
 
         return exportable.recurrent_layer(x, layout, weights, state)
+    if torch.compiler.is_dynamo_compiling():  # it would unroll time, and compile again for every batch
+        return torch.compiler.disable(recurrent_layer)(x, layout, weights, state, keep_state)
     if len(weights) == 1 and layout.steps == layout.lengths.size(0) and layout.max_length == 1:
         return single_step(x, weights, state, keep_state)
     packing = Packing.of(layout)

@@ -6,7 +6,7 @@ product, which threads share by columns, and the gates, which they share by rows
 
 from typing import Any
 
-from distseq.kernels.jit import floats, integers, kernel, my_share, private, subroutine, wait_for_all
+from distseq.kernels.jit import integers, kernel, my_share, private, subroutine, wait_for_all
 from distseq.kernels.simd import (
     BYTES,
     LANES,
@@ -14,12 +14,13 @@ from distseq.kernels.simd import (
     flush,
     load,
     multiply_panel,
+    pack,
+    pack_transposed,
     prefetch,
     sigmoid,
     spread,
     store,
     tanh,
-    transpose_four,
 )
 
 _ROW_BLOCK = 16 * TILE_ROWS
@@ -114,14 +115,8 @@ def forward(job: Any) -> None:
     size, width = job.size, job.gate_count * job.size
     first_panel, last_panel = my_share(job, job.sums_width // LANES)
     for column in range(first_panel * LANES, last_panel * LANES, LANES):  # the transposed weight, as [size, LANES]
-        whole = size // 4 * 4 if column + LANES <= width else 0
-        for k in range(0, whole, 4):
-            transpose_four(
-                job.panels + BYTES * (column * size + k * LANES), job.weight + BYTES * (column * size + k), size
-            )
-        for at in range(whole * LANES, size * LANES):
-            source = min(column + at % LANES, width - 1) * size + at // LANES
-            floats(job.panels)[column * size + at] = floats(job.weight)[source]
+        at = BYTES * column * size
+        pack_transposed(job.panels + at, job.weight + at, size, width - column, size)
         for rank in range(job.rows):
             store(job.sums, rank * job.sums_width + column, LANES, 0)
     for time in range(job.times):
@@ -200,11 +195,8 @@ def backward(job: Any) -> None:
     job = private(job)
     size, depth = job.size, job.gate_count * job.size
     first_panel, last_panel = my_share(job, job.sums_width // LANES)
-    for block in range(0, depth, 8):  # the weight, as [panel, depth, LANES]
-        for panel in range(first_panel, last_panel):
-            for k in range(block, min(block + 8, depth)):
-                value = load(job.weight, k * size + panel * LANES, size - panel * LANES)
-                store(job.panels, (panel * depth + k) * LANES, LANES, value)
+    first, last = first_panel * LANES, min(last_panel * LANES, size)
+    pack(job.panels + BYTES * first * depth, job.weight + BYTES * first, size, depth, last - first)
     for time in range(job.times - 1, -1, -1):
         first_rank, last_rank = my_share(job, integers(job.batch_sizes)[time])
         for rank in range(first_rank, last_rank):

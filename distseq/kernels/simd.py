@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from distseq.kernels.jit import TARGET, subroutine
+from distseq.kernels.jit import TARGET, floats, subroutine
 
 # A vector is two registers wide, so that the CPU always has two independent chains of arithmetic to interleave.
 LANES = 32 if "+avx512f" in TARGET[2] else 16 if "+avx" in TARGET[2] else 8
@@ -190,7 +190,7 @@ def tanh(builder: Any, x: Any) -> Any:
 
 
 @_operation(types.void, _int, _int, _int)
-def transpose_four(builder: Any, target: Any, source: Any, stride: Any) -> None:
+def _transpose_four(builder: Any, target: Any, source: Any, stride: Any) -> None:
     """target[4, LANES] = source[LANES, :4].T, by shuffles that stay within groups of four lanes."""
 
     def shuffle(a: Any, b: Any, picks: Sequence[int]) -> Any:
@@ -248,3 +248,22 @@ def multiply_panel(c: Any, rows: int, columns: int, is_added: bool, a: Any, dept
         c_tile, a_tile = c[0] + BYTES * row * c[1], a[0] + BYTES * row * a[1]
         _multiply_tile(c_tile, c[1], height, columns, is_added, a_tile, a[1], a[2], depth, b[0], b[1])
         row += height
+
+
+@subroutine
+def pack_transposed(panel: int, source: int, stride: int, rows: int, depth: int) -> None:
+    """panel[depth, LANES] = source[:min(rows, LANES), :depth].T, with the last row repeated to fill it."""
+    whole = depth // 4 * 4 if rows >= LANES else 0
+    for k in range(0, whole, 4):
+        _transpose_four(panel + BYTES * k * LANES, source + BYTES * k, stride)
+    for at in range(whole * LANES, depth * LANES):
+        floats(panel)[at] = floats(source)[min(at % LANES, rows - 1) * stride + at // LANES]
+
+
+@subroutine
+def pack(panels: int, source: int, stride: int, depth: int, columns: int) -> None:
+    """panels[:, depth, LANES] = source[:depth, :columns], LANES columns a panel, followed by zeros."""
+    for block in range(0, depth, 8):
+        for column in range(0, columns, LANES):
+            for k in range(block, min(block + 8, depth)):
+                store(panels, column * depth + k * LANES, LANES, load(source, k * stride + column, columns - column))

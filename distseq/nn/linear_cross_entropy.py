@@ -62,7 +62,8 @@ class LinearCrossEntropy(nn.Module):
     def _features(self, output: Ragged | Tensor) -> Tensor:
         if output.shape[-1] != self.in_features:
             raise ValueError(f"output must have shape [..., {self.in_features}], got {list(output.shape)}")
-        return torch.atleast_2d(_flat(output)).flatten(0, -2)
+        flat = _flat(output)
+        return flat if flat.dim() == 2 else flat.reshape(-1, self.in_features)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.classes}"

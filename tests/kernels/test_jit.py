@@ -59,8 +59,8 @@ def test_layers_work_without_numba():
         sys.modules["numba"] = None
         import torch
         from distseq import Ragged, nn
-        tags = Ragged.from_list([[0, 1, 1], [1]])
-        y, crf = nn.LSTM(3, 2)(tags.with_values(torch.randn(4, 3))), nn.CRF(2)
-        (crf(y, tags) + nn.LinearCrossEntropy(2, 70_000)(y, tags)).backward()
+        tags = Ragged.from_list([[0, 1, 1] * 10, [1]])
+        y, crf = nn.LSTM(3, 2)(tags.with_values(torch.randn(31, 3))), nn.CRF(2)
+        (crf(y, tags) + nn.LinearCrossEntropy(2, 10_000)(y, tags)).backward()
         print(crf.decode(y).lengths.tolist())"""
-    assert start(script, PACKAGE.parent).communicate()[0] == "[3, 1]\n"
+    assert start(script, PACKAGE.parent).communicate()[0] == "[30, 1]\n"

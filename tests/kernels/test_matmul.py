@@ -5,11 +5,12 @@ from torch.testing import assert_close
 from distseq.kernels import matmul as module
 
 
-@pytest.mark.parametrize("onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(300, 400, 20), (20, 400, 300), (3, 4, 5)])
+@pytest.mark.parametrize("library", ["torch", "compiled", "onednn"][: 2 + torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(300, 400, 20), (20, 400, 300), (259, 263, 277), (3, 4, 5)])
 @pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
-def test_every_library_and_layout_gives_the_product(monkeypatch, onednn, rows, depth, columns, transposed):
-    monkeypatch.setattr(module, "prefers_onednn", lambda: onednn)
+def test_every_library_and_layout_gives_the_product(monkeypatch, library, rows, depth, columns, transposed):
+    monkeypatch.setattr(module, "best_library", lambda: library)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     a = torch.randn(depth, rows).t() if "a" in transposed else torch.randn(rows, depth)
     b = torch.randn(columns, depth).t() if "b" in transposed else torch.randn(depth, columns)
     with torch.autocast("cpu"):

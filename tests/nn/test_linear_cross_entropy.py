@@ -16,6 +16,7 @@ from distseq.ragged import Ragged
 def small_inputs_take_the_chunked_path():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "_FEW_SCORES", 0)
+        patch.setattr(kernels, "_FEW_TOKENS", 0)
         yield
 
 

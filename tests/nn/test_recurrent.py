@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from distseq.nn.carry import carried
 from distseq.nn.randomness import keyed
@@ -120,6 +121,17 @@ def test_inference_autocast_and_copies_agree(kind):
         output = layer(x.to(torch.bfloat16)).values
         output.sum().backward()
     assert_close(output.float(), expected, atol=0.03, rtol=0)
+
+
+def test_checkpointing_and_torch_compile_change_nothing():
+    layer, x = GRU(3, 4, bidirectional=True), batch([4, 1, 6])
+
+    def run(values):
+        return layer(x.with_values(values)).values.sum()
+
+    ways = run, torch.compile(run, backend="eager"), lambda values: checkpoint(run, values, use_reentrant=False)
+    plain, *others = (torch.autograd.grad(way(x.values), x.values)[0] for way in ways)
+    assert all(torch.equal(plain, other) for other in others)
 
 
 class ElementCount(TorchDispatchMode):
