@@ -15,7 +15,8 @@ class CTC(nn.Module):
     """A criterion on unnormalised scores [rows, frames, classes] and labels [rows, any length].
 
     The blank is the last class by default, so labels keep their ids. Labels of -100 are left out. A row with too few
-    frames for its labels has no finite loss: it adds nothing, is counted in `infeasible_rows`, and raises a warning.
+    frames for its labels has no finite loss: it adds nothing, is counted in `infeasible_rows`, and is reported by a
+    warning, which repeats as that count doubles.
     """
 
     def __init__(self, blank: int = -1) -> None:
@@ -27,12 +28,14 @@ class CTC(nn.Module):
         """The negative log-likelihood, summed over rows."""
         blank, target = self._blank(output), self._labels(output, target)
         is_infeasible = _frames_needed(target) > output.lengths
-        if skipped := int(is_infeasible.sum()):
-            self.infeasible_rows += skipped
+        before, skipped = self.infeasible_rows, int(is_infeasible.sum())
+        self.infeasible_rows += skipped
+        if self.infeasible_rows.bit_length() > before.bit_length():
             row = int(is_infeasible.nonzero()[0])
             warnings.warn(
                 f"CTC left out {skipped} of {len(output)} rows, which have too few frames for their labels (one has "
-                f"{int(output.lengths[row])} and needs {int(_frames_needed(target)[row])}); give the model more frames",
+                f"{int(output.lengths[row])} and needs {int(_frames_needed(target)[row])}), and "
+                f"{self.infeasible_rows} rows so far; give the model more frames",
                 stacklevel=2,
             )
         if not (is_used := ~is_infeasible & (output.lengths > 0)).all():

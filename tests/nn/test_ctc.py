@@ -40,6 +40,10 @@ def test_too_few_frames_are_reported_and_an_empty_target_costs_its_blanks():
         loss = ctc.total(output, target)
     assert_close(loss, -output[1].log_softmax(1)[:, 2].sum())
     assert ctc.infeasible_rows == 1 and ctc.count(target) == 2
+    with pytest.warns(UserWarning) as caught:
+        for _ in range(9):
+            ctc(output, target)
+    assert len(caught) == 3 and caught[-1].message.args[0].count("8 rows so far") and ctc.infeasible_rows == 10
 
 
 @pytest.mark.parametrize(("blank", "expected"), [(-1, [[0, 0, 1], [], [1], []]), (0, [[2, 1], [], [1], [2]])])
