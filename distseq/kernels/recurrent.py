@@ -28,7 +28,10 @@ def recurrent_layer(
 
 
 def _run(x: Tensor, packing: Packing, weights: Weights, state: State | None) -> tuple[Tensor, State | Tensor]:
-    if x.is_cuda and len(x):
+    width, size = weights[0][1].shape
+    # So few steps would not repay packing a wide weight, which torch's GRU, unlike its LSTM, does not do.
+    is_brief_gru = width == 3 * size and size >= 512 and x.size(0) <= 8
+    if x.size(0) and (x.is_cuda or is_brief_gru):
         return library(x, packing, weights, state)
     parameters = [weight for own in weights for weight in own]
     if len(packing.batch_sizes) and can_compile(x, *parameters, *(state or ())):

@@ -96,6 +96,15 @@ def test_one_step_at_a_time_equals_the_whole(kind):
         assert_close(layer(x[:, :1].bfloat16()).float(), steps[0], atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize("lengths", [[3, 0, 2], [2, 0, 2]])
+def test_a_wide_gru_gives_short_rows_the_same_output_beside_a_long_one(lengths):
+    layer, x = GRU(3, 512, bidirectional=True), batch([*lengths, 9])
+    expected = layer(x)[:3].values
+    assert_close(layer(x[:3]).values, expected)
+    with torch.autocast("cpu"):
+        assert_close(layer(x[:3].to(torch.bfloat16)).values.float(), expected, atol=0.03, rtol=0)
+
+
 def test_a_bidirectional_layer_carries_nothing():
     with carried(layer := GRU(3, 4, bidirectional=True), {}) as states:
         layer(batch([2]))
