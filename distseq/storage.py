@@ -28,11 +28,12 @@ class Location:
     def of(where: str | os.PathLike[str] | Location) -> Location:
         if isinstance(where, Location):
             return where
-        scheme, is_uri, _ = str(where).partition("://")
+        where = os.fspath(where)
+        scheme, is_uri, _ = where.partition("://")
         if not is_uri:
             return Location(fs.LocalFileSystem(), Path(where).expanduser().absolute().as_posix())
         try:
-            filesystem, path = fs.FileSystem.from_uri(str(where))
+            filesystem, path = fs.FileSystem.from_uri(where)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"cannot open {scheme}:// path: {error}") from None
         return Location(filesystem, path.rstrip("/"), "" if scheme == "file" else f"{scheme}://")

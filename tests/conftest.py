@@ -18,3 +18,4 @@ def seeded(request):
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["DISTSEQ_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["RAY_ADDRESS"] = "local"  # never a cluster that happens to run on this machine

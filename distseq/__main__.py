@@ -1,0 +1,3 @@
+from distseq.cli import main
+
+main()

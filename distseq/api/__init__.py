@@ -1,0 +1,1 @@
+"""The Python functions that the commands call."""

@@ -1,0 +1,199 @@
+"""Runs a function on the ranks of a Ray Train worker group, and replaces workers that die."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import closing, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import ray
+import ray.train
+from ray import cloudpickle
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
+from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distseq.cluster.capacity import Request
+from distseq.cluster.failures import Failure
+from distseq.cluster.mailbox import POLL_SECONDS, Echo, Mailbox, Sender
+from distseq.cluster.session import environment, is_embedded
+from distseq.errors import InputError, TrainingError
+from distseq.group import Group, PeerLost
+from distseq.storage import Location
+
+T = TypeVar("T")
+# How long a shortage may last, for nodes that are still joining.
+GRACE_SECONDS = 30
+
+
+def launch(function: Callable[[Any], T], link: Any, request: Request, scratch: Location, max_restarts: int) -> T:
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
+    # Ray Train's records go to a new folder each time. Resuming is the loop's job, so they are never read again.
+    records = scratch / "ray" / uuid.uuid4().hex
+    with TemporaryDirectory(prefix="distseq-") as rendezvous, environment({"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}):
+        backend = "cpu:gloo,cuda:nccl" if request.use_gpu else "gloo"
+        trainer = TorchTrainer(
+            _work,
+            # Pickled by hand, so that only the workers unpickle it, where an import error can be reported.
+            train_loop_config={
+                "function": [ray.put(cloudpickle.dumps(function))],
+                "mailbox": mailbox,
+                "cpus": request.cpus,
+            },
+            torch_config=_LoopbackConfig(backend, folder=rendezvous) if is_embedded() else TorchConfig(backend),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=request.most if request.fewest == request.most else (request.fewest, request.most),
+                use_gpu=request.use_gpu,
+                resources_per_worker=request.per_worker,
+            ),
+            run_config=ray.train.RunConfig(
+                name=records.name,
+                storage_path=records.parent.path,
+                storage_filesystem=records.filesystem,
+                failure_config=ray.train.FailureConfig(max_failures=max_restarts),
+                callbacks=[_Introduction(mailbox)],
+            ),
+        )
+        logging.getLogger("ray.train").setLevel(logging.ERROR)
+        try:
+            result: T = _Supervisor(mailbox, link, request).run(trainer)
+        finally:
+            ray.kill(mailbox)
+            records.delete()
+    return result
+
+
+class _Supervisor:
+    """The driver's side: relays events, and ends the run when waiting longer cannot help."""
+
+    def __init__(self, mailbox: Any, link: Any, request: Request) -> None:
+        self.mailbox, self.link, self.request = mailbox, link, request
+        self.controller: Any = None
+        self.has_started = False
+        self.enough_at = self.heard_at = time.monotonic()
+
+    def run(self, trainer: TorchTrainer) -> Any:
+        # Off the main thread, fit() leaves Ctrl-C alone; its own handler would exit with 0 and no checkpoint.
+        fit: Future[Any] = Future()
+        threading.Thread(target=_settle, args=(fit, trainer.fit), daemon=True).start()
+        try:
+            is_done = False
+            while not is_done:
+                is_done = bool(wait([fit], POLL_SECONDS).done)
+                self.relay()
+                if not is_done:
+                    self.check()
+            return fit.result().return_value
+        except ray.train.TrainingFailedError as error:
+            raise TrainingError(f"Ray Train gave up. The same command resumes. Its last error:\n{error}") from None
+        finally:
+            if not fit.done() and self.controller is not None:
+                self.controller.abort.remote()
+                wait([fit], 30)
+
+    def relay(self) -> None:
+        for event in ray.get(self.mailbox.collect.remote(self.link.stop_requested())):
+            self.heard_at = time.monotonic()
+            if event["kind"] == "failure":
+                raise event["error"]
+            if event["kind"] == "controller":
+                self.controller = event["actor"]
+            elif event["kind"] == "joined" and self.has_started:
+                self.link.send(
+                    {"kind": "warning", "text": "a worker was lost or added; going on from the last checkpoint"}
+                )
+            self.has_started |= event["kind"] == "joined"
+            self.link.send(event)
+
+    def check(self) -> None:
+        now = time.monotonic()
+        if now - self.heard_at < 2 or (shortage := self.request.shortage()) is None:
+            self.enough_at = now
+        elif now - self.enough_at > GRACE_SECONDS:
+            raise InputError(shortage)
+        if not self.has_started and self.controller is not None:
+            if self.link.stop_requested():
+                raise KeyboardInterrupt
+            if now - self.heard_at > GRACE_SECONDS + 15:
+                self.link.send({"kind": "warning", "text": "waiting for the cluster to free or add workers"})
+
+
+def _settle(future: Future[Any], function: Callable[[], Any]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def _work(config: dict[str, Any]) -> Any:
+    # Imported here because Ray Train's controller loads this module too, and needs none of them.
+    from distseq.training.engine import tune_process
+    from distseq.training.job import Worker
+    from distseq.training.learner import PeerFailed
+
+    group = Group.current()
+    tune_process(config["cpus"])
+    with (
+        closing(Sender(config["mailbox"], group.rank)) as sender,
+        redirect_stdout(Echo(sender, "stdout", group.rank)),
+        redirect_stderr(Echo(sender, "stderr", group.rank)),
+        warnings.catch_warnings(),
+    ):
+        worker = Worker(group, get_device(), sender)
+        warnings.showwarning = lambda message, *_: worker.warn(str(message))  # type: ignore[assignment]
+        if group.rank == 0:
+            sender.send({"kind": "joined"})
+        try:
+            return cloudpickle.loads(ray.get(config["function"][0]))(worker)
+        except PeerLost:
+            raise
+        except PeerFailed:
+            pass
+        except (Exception, SystemExit) as error:
+            sender.send({"kind": "failure", "error": Failure.of(error, f"the worker of rank {group.rank}").error})
+    return None
+
+
+class _Introduction(ControllerCallback):
+    """Hands the driver the controller, since fit() offers no other way to abort a run."""
+
+    def __init__(self, mailbox: Any) -> None:
+        self.mailbox = mailbox
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self.mailbox.post.remote([{"kind": "controller", "actor": ray.get_runtime_context().current_actor}])
+
+
+class _LoopbackBackend(_TorchBackend):
+    """The ranks meet in a file, because torch's TCP store listens on every interface."""
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        meeting, size = Path(backend_config.folder, uuid.uuid4().hex).as_uri(), len(worker_group)
+        worker_group.execute(_set_torch_distributed_env_vars)
+        start = worker_group.execute_single_async
+        ray.get(
+            [
+                start(rank, _setup_torch_process_group, backend_config.backend, rank, size, meeting)
+                for rank in range(size)
+            ]
+        )
+
+
+@dataclass
+class _LoopbackConfig(TorchConfig):
+    folder: str = ""
+
+    @property
+    def backend_cls(self) -> type[_TorchBackend]:
+        return _LoopbackBackend

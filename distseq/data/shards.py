@@ -1,0 +1,135 @@
+"""Encoded data as small Arrow files, cached by content so that runs and trials share them."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from distseq.data.corpus import Corpus, cache_key, over_tables, renamed
+from distseq.data.encoding import Encoder
+from distseq.data.nested import offsets
+from distseq.data.sources import Piece
+from distseq.errors import InputError
+from distseq.storage import Location
+
+SHARD_BYTES = 1 << 19
+INDEX = "index.json"
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str
+    rows: int
+    tokens: int
+    bytes: int
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A whole data set, in the order of its files. A row's id is its place in that order."""
+
+    folder: Location
+    shards: list[Shard]
+    piece_rows: list[int]
+
+    @property
+    def rows(self) -> int:
+        return sum(self.piece_rows)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    def read(self, index: int) -> bytes:
+        shard = self.shards[index]
+        file = self.folder / shard.path
+        content = file.read()
+        if zlib.crc32(content) != shard.checksum:
+            file.delete()
+            raise InputError(f"the cached file {file} was damaged and has been removed; run the command again")
+        return content
+
+    def locate(self, row: int, pieces: list[Piece]) -> str:
+        starts = offsets(np.array(self.piece_rows))
+        piece = int(np.searchsorted(starts, row, side="right")) - 1
+        return pieces[piece].locate(row - int(starts[piece]))
+
+
+def parse_shard(content: bytes) -> pa.Table:
+    return pa.ipc.open_stream(content).read_all()
+
+
+def encode_shards(corpus: Corpus, encoder: Encoder) -> Shards:
+    folder, names = corpus.cache / "shards", corpus.real_names(encoder.columns)
+    fields = [[type(field).__name__, asdict(field)] for field in encoder.inputs + encoder.targets]
+    settings = cache_key(fields, len(encoder.inputs), encoder.aligned, encoder.lockstep, SHARD_BYTES)
+    work = [
+        (piece, digest, cache_key(digest, settings))
+        for piece, digest in zip(corpus.source.pieces, corpus.digests, strict=True)
+    ]
+    by_piece = [_cached(folder, key) for _, _, key in work]
+    missing = [place for place, shards in enumerate(by_piece) if shards is None]
+    encoded = corpus.map(partial(_encode_piece, encoder, names, folder), [work[place] for place in missing])
+    for place, shards in zip(missing, encoded, strict=True):
+        by_piece[place] = shards
+    piece_rows = [sum(shard.rows for shard in shards or ()) for shards in by_piece]
+    if not sum(piece_rows):
+        raise InputError(f"{corpus.source.name} has no rows")
+    return Shards(folder, [shard for shards in by_piece for shard in shards or ()], piece_rows)
+
+
+def _cached(folder: Location, key: str) -> list[Shard] | None:
+    present = {f"{key}/{file.name}" for file in (folder / key).children()}
+    if f"{key}/{INDEX}" not in present:
+        return None
+    shards = [Shard(**entry) for entry in json.loads((folder / key / INDEX).read())]
+    return shards if all(shard.path in present for shard in shards) else None
+
+
+def _encode_piece(
+    encoder: Encoder, names: dict[str, str], folder: Location, work: tuple[Piece, str, str]
+) -> list[Shard]:
+    piece, digest, key = work
+    shards: list[Shard] = []
+    for table in _recut(over_tables(lambda table: encoder(renamed(table, names)), piece, names.values())):
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table.combine_chunks())
+        content, path = sink.getvalue(), f"{key}/{len(shards):06}.arrow"
+        (folder / path).write(content, durable=False)
+        shards.append(Shard(path, len(table), int(table["size"].to_numpy().sum()), len(content), zlib.crc32(content)))
+    if piece.digest() != digest:
+        (folder / key).delete()
+        raise InputError(f"{piece.locate(0)}: the data changed while it was being read")
+    (folder / key / INDEX).write(json.dumps([asdict(shard) for shard in shards]).encode())
+    return shards
+
+
+def _recut(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Tables of about SHARD_BYTES, cut by the rows alone and not by how a reader happened to batch them."""
+    held: list[pa.Table] = []
+    position = 0
+    for table in tables:
+        ends = position + sum(_row_bytes(column.combine_chunks()) for column in table.columns).cumsum()  # type: ignore[union-attr]
+        start = 0
+        for last in np.flatnonzero(np.diff(ends // SHARD_BYTES, prepend=position // SHARD_BYTES)):
+            yield pa.concat_tables([*held, table[start : last + 1]])
+            held, start = [], last + 1
+        if start < len(table):
+            held.append(table[start:])
+        position = ends[-1]
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _row_bytes(array: pa.Array) -> np.ndarray:
+    if pa.types.is_large_list(array.type):
+        return 8 + np.diff(offsets(_row_bytes(array.values))[np.asarray(array.offsets)])
+    return np.full(len(array), 4 * getattr(array.type, "list_size", 1))
