@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from distseq.data.fields import IGNORED
+from distseq.data.fields import IGNORED, Floats
+from distseq.errors import InputError
 from distseq.ragged import Ragged
 
 
@@ -72,6 +75,60 @@ class Perplexity(Metric):
         return float(torch.tensor(super().value(totals), dtype=torch.float64).exp())  # infinite on overflow
 
 
+@dataclass(frozen=True, kw_only=True)
+class SpanF1(Metric):
+    """The F1 of spans with the right type and both ends right, as conlleval and seqeval's default mode count them.
+
+    Tags may be IOB1, IOB2, BIOES or BILOU; a tag with no prefix continues a span of its own name. Ignored steps are
+    left out, so a span goes on across them.
+    """
+
+    def tally(self, batch: Scored) -> Sequence[float]:
+        target, prediction = _sequences(self, batch)
+        is_real = target.flat.numpy() != IGNORED
+        rows = target.layout.row_ids.numpy()[is_real]
+        gold, found = (_spans(tags.flat.numpy()[is_real], rows, batch.field.names) for tags in (target, prediction))
+        _, in_gold, in_found = np.intersect1d(gold[0], found[0], assume_unique=True, return_indices=True)
+        right = (gold[:, in_gold] == found[:, in_found]).all(0).sum()
+        return 2 * right, gold.shape[1] + found.shape[1]
+
+    def value(self, totals: Sequence[float]) -> float:
+        return totals[0] / totals[1] if totals[1] else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ErrorRate(Metric):
+    """Of "tokens": the edit distance over the targets' length, which can pass 1. Of "sequences": the share with any."""
+
+    of: Literal["tokens", "sequences"] = "tokens"
+    higher_is_better: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.of not in ("tokens", "sequences"):
+            raise InputError(f"of must be 'tokens' or 'sequences', got {self.of!r}")
+
+    def tally(self, batch: Scored) -> Sequence[float]:
+        target, prediction = _sequences(self, batch)
+        is_real = target.flat != IGNORED
+        target = Ragged(target.flat[is_real], target.layout.row_ids[is_real].bincount(minlength=len(target)))
+        edits = _edit_distances(prediction, target)
+        return (edits.sum(), len(target.flat)) if self.of == "tokens" else (np.count_nonzero(edits), len(target))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeanError(Metric):
+    """The mean absolute error of a field of floats, in the column's own units."""
+
+    higher_is_better: ClassVar[bool] = False
+
+    def tally(self, batch: Scored) -> Sequence[float | Tensor]:
+        if not isinstance(batch.field, Floats):
+            raise InputError("MeanError needs a target made with data.floats(); of several, choose one with on=")
+        target = flat(batch.target).cpu().double()
+        errors = (flat(batch.prediction).cpu().reshape(target.shape) - target).abs()
+        return (errors * target.new_tensor(batch.field.scale)).sum(), errors.numel()
+
+
 @dataclass(frozen=True)
 class Mean(Metric):
     """The mean of `function(output, target)`, which gives a value for each row or each step."""
@@ -92,3 +149,38 @@ class Mean(Metric):
 
 def flat(value: Tensor | Ragged) -> Tensor:
     return value.flat if isinstance(value, Ragged) else value
+
+
+def _sequences(metric: Metric, batch: Scored) -> tuple[Ragged, Ragged]:
+    """The innermost rows of the target and the prediction, on the host."""
+    if not all(isinstance(ids, Ragged) and ids.flat.dim() == 1 for ids in (batch.target, batch.prediction)):
+        raise InputError(f"{type(metric).__name__} needs a sequence of labels; of several targets, choose one with on=")
+    return batch.target.innermost.to("cpu"), batch.prediction.innermost.to("cpu")
+
+
+def _spans(tags: np.ndarray, rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """[3, spans]: the first step, the last step and the type of each."""
+    parts = [(name[0], name[2:]) if re.fullmatch("O|[BIESLU](-.*)?", name) else ("I", name) for name in names]
+    prefixes, type_names = np.array(parts).T
+    types = np.unique(type_names, return_inverse=True)[1][tags]
+    is_inside, opens, closes = (np.isin(prefixes, list(letters))[tags] for letters in ("BIESLU", "BSU", "ESLUO"))
+    is_cut = np.ones(len(tags) + 1, bool)  # before each step, and after the last
+    is_cut[1:-1] = closes[:-1] | (opens | ~is_inside)[1:] | (types[:-1] != types[1:]) | (rows[:-1] != rows[1:])
+    firsts, lasts = np.flatnonzero(is_inside & is_cut[:-1]), np.flatnonzero(is_inside & is_cut[1:])
+    return np.stack([firsts, lasts, types[firsts]])
+
+
+def _edit_distances(first: Ragged, second: Ragged) -> np.ndarray:
+    """[rows]: Levenshtein's table, a line at a time for all the rows of `first` that are still that long."""
+    order = first.lengths.argsort(descending=True).numpy()
+    ours, theirs = first[order].to_padded().numpy(), second[order].to_padded().numpy()
+    lengths, columns = first.lengths.numpy()[order], np.arange(theirs.shape[1] + 1)
+    lines = np.tile(columns, (len(order), 1))
+    for step in range(ours.shape[1]):
+        line = lines[: np.count_nonzero(lengths > step)]
+        differs = ours[: len(line), step, None] != theirs[: len(line)]
+        line[:, 1:] = np.minimum(line[:, 1:] + 1, line[:, :-1] + differs)
+        line[:, 0] += 1
+        line[:] = np.minimum.accumulate(line - columns, axis=1) + columns  # any number of insertions
+    distances: np.ndarray = lines[order.argsort(), second.lengths.numpy()]
+    return distances
