@@ -3,8 +3,6 @@
 `scan_op(step, carries, inputs, constants)` is used directly: `scan` itself refuses a length that depends on the data.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,9 +16,7 @@ class _Grid:
     """Moves steps between [steps, ...] and [times, rows, ...]. A spare time keeps the scan from ever being empty."""
 
     def __init__(self, layout: Layout, device: torch.device, reverse: bool = False) -> None:
-        lengths = layout.lengths
-        longest: Any = lengths.max().item()  # a symbol
-        torch._check(longest >= 0)
+        lengths, longest = layout.lengths, layout.max_length
         self.shape = (longest + 2, lengths.size(0))
         times = lengths.index_select(0, layout.row_ids) - 1 - layout.positions if reverse else layout.positions
         self.places = (times * lengths.size(0) + layout.row_ids).to(device)

@@ -82,5 +82,6 @@ class Layout:
 
 def _size(scalar: Tensor) -> int:
     size: Any = scalar.item()  # under export, a symbol
-    torch._check(size >= 0)
+    if torch.compiler.is_exporting():  # its first call imports half a second of modules
+        torch._check(size >= 0)
     return size
