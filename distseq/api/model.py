@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -64,8 +64,8 @@ class Model:
         """The data with its predictions appended, a few thousand tokens at a time, in order."""
         encoder = replace(self.task.encoder, targets=())
         names = corpus.real_names(encoder.columns)
-        if keep_columns and (taken := set(prediction_names(self.task)) & set(corpus.source.schema.names)):
-            raise InputError(f"{corpus.source.name} already has a column {taken.pop()!r}; rename or drop it")
+        if keep_columns:
+            check_free(self.task, corpus.source.schema.names, corpus.source.name)
         waiting: deque[pa.Table] = deque()
 
         def chunks() -> Iterator[pa.Table]:
@@ -82,6 +82,13 @@ class Model:
             table = waiting.popleft()
             kept = dict(zip(table.column_names, table.columns, strict=True)) if keep_columns else {}
             yield pa.table(kept | predictions)
+
+
+def check_free(task: Task, columns: Iterable[str], where: str) -> None:
+    """Refuses data whose own columns the predictions would hide. Spark and the readers ignore letter case."""
+    names = {name.casefold() for name in prediction_names(task)}
+    if taken := [name for name in columns if name.casefold() in names]:
+        raise InputError(f"{where} already has a column {taken[0]!r}; rename or drop it")
 
 
 def load(run: str | os.PathLike[str], *, task: TaskSpec | None = None, checkpoint: str | int = "best") -> Model:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import uuid
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,11 @@ import pyarrow as pa
 
 from distseq.api.control import Control
 from distseq.api.engines import open_engine
+from distseq.api.frame_prediction import predict_lazily
 from distseq.api.model import load
 from distseq.api.reading import encode_for_evaluation
 from distseq.api.task_functions import TaskSpec
+from distseq.cluster.frames import Frame
 from distseq.data.shards import Shards
 from distseq.data.writers import check_output, write_tables
 from distseq.options import Resources, sort_options
@@ -61,12 +64,19 @@ def predict(
 ) -> Any:
     """The data's columns plus `prediction`, in input order.
 
-    With `output` they stream to that file, and the number of rows is returned; without, they come as an Arrow table.
+    With `output` they stream to that file, and the number of rows is returned; without, they come as an Arrow table,
+    or, for a Spark DataFrame or a Ray Dataset, as a lazy frame of the same kind.
     """
     for_engine, reading = sort_options(options, Resources, ReadOptions)
     if output is not None:
         check_output(Location.of(output))
     model = load(run, task=task, checkpoint=checkpoint)
-    with open_engine(Resources(**for_engine), Location.of(run)) as engine:
+    resources, frame = Resources(**for_engine), Frame.of(data) if output is None else None
+    if frame and not reading.get("group_by", model.settings["reading"]["options"]["group_by"]):
+        return predict_lazily(model, frame, resources)
+    with open_engine(resources, Location.of(run)) as engine:
         tables = model.annotate(model.open(data, reading, engine), engine)
+        if frame:  # a long table, whose rows have to be grouped first
+            write_tables(tables, file := engine.cache / "frames" / f"predictions-{uuid.uuid4().hex}.parquet")
+            return frame.read(file)
         return pa.concat_tables(tables) if output is None else write_tables(tables, Location.of(output))

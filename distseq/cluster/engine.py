@@ -6,9 +6,10 @@ import logging
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import ray
 import torch
@@ -18,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from distseq.cluster.capacity import Request, local_cores
 from distseq.cluster.discovery import has_cluster
 from distseq.cluster.failures import caught, unwrapped
+from distseq.cluster.frames import in_order
 from distseq.cluster.session import connected, is_embedded
 from distseq.errors import InputError
 from distseq.options import Resources
@@ -83,26 +85,29 @@ class RayEngine(Engine):
             for actor in servers:
                 ray.kill(actor)
 
-    def share(self, *folders: Location) -> None:
-        if not self.on_cluster:
+    def share(self, *locations: Location) -> None:
+        """Refuses a folder, or a file of data, that a node which could do some of the work does not see."""
+        if not self.on_cluster or not locations:
             return
-        request, here = self.request, ray.get_runtime_context().get_node_id()
-        able = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() >= request.per_worker.keys()]
-        others = [node for node in able if node["NodeID"] != here]
-        for folder in folders if others else ():
-            marker = folder / f".visible-{uuid.uuid4().hex}"
-            marker.write(b"")
-            try:
-                look = ray.remote(num_cpus=0)(lambda file: file.exists())
-                pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others)
-                seen = ray.get([look.options(scheduling_strategy=node).remote(marker) for node in pinned])
-            finally:
-                marker.delete()
-            if not all(seen):
-                raise InputError(
-                    f"the node {others[seen.index(False)]['NodeManagerAddress']} cannot see {folder}. Give --run and "
-                    "--cache a folder that is mounted at the same path on every node, or an s3:// or gs:// URI"
-                )
+        self.start()
+        here = ray.get_runtime_context().get_node_id()
+        nodes = [node for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+        if not (others := [node for node in nodes if node["NodeID"] != here]):
+            return
+        with ExitStack() as markers:
+            probes = [_probe(location, markers) for location in locations]
+            look = ray.remote(num_cpus=0)(_sizes)
+            pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others)
+            theirs = ray.get([look.options(scheduling_strategy=node).remote(probes) for node in pinned])
+            ours = _sizes(probes)
+        for node, sizes in zip(others, theirs, strict=True):
+            for location, probe, size, own in zip(locations, probes, sizes, ours, strict=True):
+                if size != own:
+                    cure = "Put the data in" if probe is location else "Give --run and --cache"
+                    raise InputError(
+                        f"the node {node['NodeManagerAddress']} cannot see {location}. {cure} a folder that is mounted "
+                        "at the same path on every node, or an s3:// or gs:// URI that every node may read"
+                    )
 
     def close(self) -> None:
         self._cleanup.close()
@@ -113,11 +118,30 @@ class RayEngine(Engine):
 
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         pickled = [{"pickle": cloudpickle.dumps(item)} for item in items]
-        results = ray.data.from_items(pickled, override_num_blocks=len(items)).map(partial(_apply, function))
+        results = in_order(ray.data.from_items(pickled, override_num_blocks=len(items))).map(partial(_apply, function))
         results.context.enable_progress_bars = False
-        results.context.execution_options.preserve_order = True
         for row in results.iter_rows():
             yield unwrapped(cloudpickle.loads(row["pickle"]))
+
+
+def _probe(location: Location, markers: ExitStack) -> Location:
+    """The file itself; for a folder a new file in it, since another node may have its own folder of that name."""
+    if location.info().is_file:
+        return location
+    marker = location / f".visible-{uuid.uuid4().hex}"
+    markers.callback(marker.delete)
+    marker.write(b"")
+    return marker
+
+
+def _sizes(files: list[Location]) -> list[int | None]:
+    def size(file: Location) -> int | None:
+        with suppress(OSError):
+            return cast(int | None, file.info().size)
+        return None
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(size, files))
 
 
 def _apply(function: Callable[[Any], Any], row: dict[str, bytes]) -> dict[str, bytes]:

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distseq.data.corpus import Corpus, cache_key
+from distseq.data.cache import cache_key, recall, remember
+from distseq.data.corpus import Corpus
 from distseq.data.fields import END, IGNORED, UNKNOWN, Field, Floats, Ids, Labels, Split, Tokens
 from distseq.data.statistics import gather_statistics
 from distseq.errors import InputError
@@ -179,9 +180,9 @@ class Columns:
     def _fitted(self, draft: F, question: list[Any], fit: Callable[[Corpus], dict[str, Any]]) -> F:
         def cached_fit(corpus: Corpus) -> Any:
             file = corpus.cache / "fields" / f"{cache_key(corpus.digest, question)}.json"
-            if not file.exists():
-                file.write(json.dumps(fit(corpus)).encode())
-            return json.loads(file.read())
+            if (learned := recall(file)) is None:
+                remember(file, learned := fit(corpus))
+            return learned
 
         learned = self._answer(question, cached_fit)
         return replace(draft, **{name: tuple(v) if isinstance(v, list) else v for name, v in learned.items()})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,14 +11,12 @@ import pyarrow as pa
 
 from distseq.data.nested import BadRow
 from distseq.data.sources import Piece, Source
+from distseq.errors import InputError
 from distseq.storage import Location
 
 T = TypeVar("T")
 # Applies a function to each item and yields the results in order: `map` here, Ray Data on a cluster.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
-
-# Part of every cache key. Raise it when a change makes the same file and fields encode differently.
-ENCODING_VERSION = 1
 
 
 class Corpus:
@@ -39,8 +36,10 @@ class Corpus:
         return {name: self.source.column(name) for name in columns}
 
 
-def cache_key(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps([ENCODING_VERSION, *parts], sort_keys=True).encode()).hexdigest()[:32]
+def check_unchanged(piece: Piece, digest: str) -> None:
+    """Called before anything read from the piece is cached under its digest."""
+    if piece.digest() != digest:
+        raise InputError(f"{piece.part.name} changed while it was read; run the command again")
 
 
 def renamed(table: pa.Table, names: dict[str, str]) -> pa.Table:

@@ -127,6 +127,12 @@ class Labels(Symbols):
     def names(self) -> tuple[str, ...]:
         return self.vocabulary + self.unseen
 
+    def read(self, table: pa.Table) -> Nested:
+        values = super().read(table)
+        if self.ignore != "":  # an empty cell of a CSV file would become a class
+            values.refuse(np.asarray(pc.binary_length(values.leaves)) == 0, "a label is missing (empty)")
+        return values
+
     def _to_numbers(self, values: Nested) -> Nested:
         ids = pc.index_in(values.leaves, self._names)
         if self.ignore is not None:
@@ -204,7 +210,9 @@ class Floats(Field):
         return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), len(self))
 
     def _to_numbers(self, values: Nested) -> Nested:
-        return values.with_leaves(self._vectors(((self.matrix(values) - self.mean) / self.scale).astype(np.float32)))
+        scaled = (self.matrix(values) - self.mean) / self.scale
+        values.refuse((abs(scaled) > np.finfo(np.float32).max).any(1), "{} is too large for 32-bit floats")
+        return values.with_leaves(self._vectors(scaled.astype(np.float32)))
 
     def _from_numbers(self, leaves: np.ndarray) -> pa.Array:
         matrix: Any = leaves.reshape(-1, len(self)) * self.scale + self.mean

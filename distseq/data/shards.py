@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import zlib
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import fs
 
-from distseq.data.corpus import Corpus, cache_key, over_tables, renamed
+from distseq.data.cache import cache_key, recall, remember
+from distseq.data.corpus import Corpus, check_unchanged, over_tables, renamed
 from distseq.data.encoding import Encoder
 from distseq.data.nested import offsets
 from distseq.data.sources import Piece
+from distseq.data.sources.limits import recut
 from distseq.errors import InputError
 from distseq.storage import Location
 
@@ -50,7 +51,10 @@ class Shards:
     def read(self, index: int) -> bytes:
         shard = self.shards[index]
         file = self.folder / shard.path
-        content = file.read()
+        try:
+            content = file.read()
+        except FileNotFoundError:
+            raise InputError(f"the cached file {file} is gone; run the command again") from None
         if zlib.crc32(content) != shard.checksum:
             file.delete()
             raise InputError(f"the cached file {file} was damaged and has been removed; run the command again")
@@ -80,17 +84,16 @@ def encode_shards(corpus: Corpus, encoder: Encoder) -> Shards:
     for place, shards in zip(missing, encoded, strict=True):
         by_piece[place] = shards
     piece_rows = [sum(shard.rows for shard in shards or ()) for shards in by_piece]
-    if not sum(piece_rows):
-        raise InputError(f"{corpus.source.name} has no rows")
     return Shards(folder, [shard for shards in by_piece for shard in shards or ()], piece_rows)
 
 
 def _cached(folder: Location, key: str) -> list[Shard] | None:
-    present = {f"{key}/{file.name}" for file in (folder / key).children()}
-    if f"{key}/{INDEX}" not in present:
+    if (index := recall(folder / key / INDEX)) is None:
         return None
-    shards = [Shard(**entry) for entry in json.loads((folder / key / INDEX).read())]
-    return shards if all(shard.path in present for shard in shards) else None
+    listing = folder.filesystem.get_file_info(fs.FileSelector((folder / key).path, allow_not_found=True))
+    sizes = {f"{key}/{file.base_name}": file.size for file in listing}
+    shards = [Shard(**entry) for entry in index]
+    return shards if all(sizes.get(shard.path) == shard.bytes for shard in shards) else None
 
 
 def _encode_piece(
@@ -98,35 +101,21 @@ def _encode_piece(
 ) -> list[Shard]:
     piece, digest, key = work
     shards: list[Shard] = []
-    for table in _recut(over_tables(lambda table: encoder(renamed(table, names)), piece, names.values())):
+    encoded = over_tables(lambda table: encoder(renamed(table, names)), piece, names.values())
+    for table in recut(encoded, _encoded_bytes, SHARD_BYTES):
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table.combine_chunks())
         content, path = sink.getvalue(), f"{key}/{len(shards):06}.arrow"
         (folder / path).write(content, durable=False)
         shards.append(Shard(path, len(table), int(table["size"].to_numpy().sum()), len(content), zlib.crc32(content)))
-    if piece.digest() != digest:
-        (folder / key).delete()
-        raise InputError(f"{piece.locate(0)}: the data changed while it was being read")
-    (folder / key / INDEX).write(json.dumps([asdict(shard) for shard in shards]).encode())
+    check_unchanged(piece, digest)
+    remember(folder / key / INDEX, [asdict(shard) for shard in shards])
     return shards
 
 
-def _recut(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Tables of about SHARD_BYTES, cut by the rows alone and not by how a reader happened to batch them."""
-    held: list[pa.Table] = []
-    position = 0
-    for table in tables:
-        ends = position + sum(_row_bytes(column.combine_chunks()) for column in table.columns).cumsum()  # type: ignore[union-attr]
-        start = 0
-        for last in np.flatnonzero(np.diff(ends // SHARD_BYTES, prepend=position // SHARD_BYTES)):
-            yield pa.concat_tables([*held, table[start : last + 1]])
-            held, start = [], last + 1
-        if start < len(table):
-            held.append(table[start:])
-        position = ends[-1]
-    if held:
-        yield pa.concat_tables(held)
+def _encoded_bytes(table: pa.Table) -> np.ndarray:
+    return np.sum([_row_bytes(column.combine_chunks()) for column in table.columns], axis=0)
 
 
 def _row_bytes(array: pa.Array) -> np.ndarray:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distseq.data.corpus import Corpus, over_tables, renamed
+from distseq.data.corpus import Corpus, check_unchanged, over_tables, renamed
 from distseq.data.fields import Field, Floats
 from distseq.data.sources import Piece
-from distseq.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -27,30 +27,37 @@ class Statistics:
     def __add__(self, other: Statistics) -> Statistics:
         depth, lists, values = max(self.depth, other.depth), self.lists + other.lists, self.values + other.values
         if self.mean is None or other.mean is None:
-            both = pa.concat_tables([self.counts, other.counts])
-            summed = both.group_by("values", use_threads=False).aggregate([("counts", "sum")])
-            return Statistics(
-                depth, lists, values, pa.table({"values": summed["values"], "counts": summed["counts_sum"]})
-            )
+            counts = pa.concat_tables([self.counts, other.counts])
+            both = Statistics(depth, lists, values, counts)
+            # Summed only when the table has doubled, or a large vocabulary would be hashed again for every table.
+            return both.summed() if len(counts) > 2 * max(map(len, counts["values"].chunks), default=0) else both
         # Pairwise update: plain sums of squares lose all precision on large values such as timestamps.
         shift, share = other.mean - self.mean, other.values / max(values, 1)
         squares = self.squares + other.squares + shift**2 * self.values * share  # type: ignore[operator]
         return Statistics(depth, lists, values, None, self.mean + shift * share, squares)
 
+    def summed(self) -> Statistics:
+        """With each distinct value once in `counts`."""
+        if self.counts is None:
+            return self
+        sums = self.counts.group_by("values", use_threads=False).aggregate([("counts", "sum")]).combine_chunks()
+        return replace(self, counts=pa.table({"values": sums["values"], "counts": sums["counts_sum"]}))
+
 
 def gather_statistics(field: Field, corpus: Corpus) -> Statistics:
     of_piece = partial(_of_piece, field, corpus.real_names(field.columns))
-    parts = filter(None, corpus.map(of_piece, corpus.source.pieces))
-    if (first := next(parts, None)) is None:
-        raise InputError(f"{corpus.source.name} has no rows")
-    total: Statistics = reduce(Statistics.__add__, parts, first)
+    return _total(corpus.map(of_piece, list(zip(corpus.source.pieces, corpus.digests, strict=True))))
+
+
+def _of_piece(field: Field, names: dict[str, str], work: tuple[Piece, str]) -> Statistics:
+    piece, digest = work
+    total = _total(over_tables(lambda table: _of_table(field, renamed(table, names)), piece, names.values()))
+    check_unchanged(piece, digest)
     return total
 
 
-def _of_piece(field: Field, names: dict[str, str], piece: Piece) -> Statistics | None:
-    parts = over_tables(lambda table: _of_table(field, renamed(table, names)), piece, names.values())
-    first = next(parts, None)
-    return first and reduce(Statistics.__add__, parts, first)
+def _total(parts: Iterable[Statistics]) -> Statistics:
+    return reduce(Statistics.__add__, parts).summed()
 
 
 def _of_table(field: Field, table: pa.Table) -> Statistics:

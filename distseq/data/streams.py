@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
@@ -32,7 +33,8 @@ class StreamLoader:
         self._bounds = np.arange(streams + 1) * shards.tokens // streams
         self._mine = np.array_split(np.arange(streams), group.size)[group.rank]
         self._first_tokens = offsets(np.array([shard.tokens for shard in shards.shards]))
-        self._columns = lru_cache(2 * len(self._mine) + 1)(self._read)
+        self._fetch = lru_cache(3 * len(self._mine) + 1)(self._start_reading)
+        self._pool = ThreadPoolExecutor(4)
         self.steps_per_epoch = max(-(-int(np.diff(self._bounds).max()) // self.chunk), 1)
 
     def epoch(self, epoch: int, window: int = 0, batch: int = 0) -> Iterator[Step]:
@@ -40,8 +42,8 @@ class StreamLoader:
             starts = np.minimum(self._bounds[:-1] + index * self.chunk, self._bounds[1:])
             sizes = np.minimum(self._bounds[1:] - starts, self.chunk)
             mine = self._mine[sizes[self._mine] > 0]
-            parts = [part for stream in mine for part in self._slices(starts[stream], starts[stream] + sizes[stream])]
-            parts = parts or [[column[:0] for column in self._columns(0)]]
+            parts = [part for stream in mine for part in self._slices(stream, starts[stream], sizes[stream])]
+            parts = parts or [[column[:0] for column in self._fetch(0).result()]]
             values: list[Tensor | Ragged] = [
                 Ragged(torch.cat(column), torch.from_numpy(sizes[mine])) for column in zip(*parts, strict=True)
             ]
@@ -51,12 +53,19 @@ class StreamLoader:
     def sweep(self) -> Iterator[Batch]:
         return (step.share for step in self.epoch(0))
 
-    def _slices(self, start: int, stop: int) -> Iterator[list[Tensor]]:
+    def _slices(self, stream: int, start: int, size: int) -> Iterator[list[Tensor]]:
+        stop = start + size
         while start < stop:
             shard = int(self._first_tokens.searchsorted(start, side="right")) - 1
-            first = self._first_tokens[shard]
-            yield [column[start - first : stop - first] for column in self._columns(shard)]
-            start = self._first_tokens[shard + 1]
+            first, end = self._first_tokens[shard : shard + 2]
+            columns = self._fetch(shard)
+            if end < self._bounds[stream + 1]:
+                self._fetch(shard + 1)  # it arrives while this one trains
+            yield [column[start - first : stop - first] for column in columns.result()]
+            start = end
+
+    def _start_reading(self, shard: int) -> Future[list[Tensor]]:
+        return self._pool.submit(self._read, shard)
 
     def _read(self, shard: int) -> list[Tensor]:
         return [from_arrow(column).values for column in parse_shard(self.shards.read(shard)).columns[:-1]]  # type: ignore[misc]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,8 +47,11 @@ class RowGroups(Part):
 
 def read_parquet(file: File, options: ReadOptions) -> list[Part]:
     with file.seekable() as opened:
-        reader = pq.ParquetFile(opened)
+        reader = pq.ParquetFile(opened, pre_buffer=True)
         schema, metadata = reader.schema_arrow.remove_metadata(), reader.metadata
+    # Asking for damaged column metadata aborts the process inside pyarrow, whereas planning a read raises OSError.
+    with suppress(pa.ArrowInvalid):  # the file is closed, so the read ends once it is planned
+        next(reader.iter_batches(use_threads=False), None)
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     chunks = [[group.column(index) for index in range(group.num_columns)] for group in groups]
     rows = np.array([group.num_rows for group in groups], np.int64)  # the footer's own total can be wrong

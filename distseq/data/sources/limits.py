@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +51,23 @@ def cuts(sizes: np.ndarray, budget: int) -> Iterator[tuple[int, int]]:
         stop = max(start + 1, int(np.searchsorted(totals, totals[start] - sizes[start] + budget, side="right")))
         yield start, stop
         start = stop
+
+
+def recut(tables: Iterable[pa.Table], sizes: Callable[[pa.Table], np.ndarray], budget: int) -> Iterator[pa.Table]:
+    """Tables of about `budget`, cut by the rows' sizes alone and not by how they happened to be batched."""
+    held: list[pa.Table] = []
+    position = 0
+    for table in filter(len, tables):
+        ends = position + sizes(table).cumsum()
+        start = 0
+        for last in np.flatnonzero(np.diff(ends // budget, prepend=position // budget)):
+            yield pa.concat_tables([*held, table[start : last + 1]])
+            held, start = [], last + 1
+        if start < len(table):
+            held.append(table[start:])
+        position = ends[-1]
+    if held:
+        yield pa.concat_tables(held)
 
 
 def _value_sizes(array: pa.Array) -> np.ndarray:

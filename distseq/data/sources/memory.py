@@ -53,21 +53,21 @@ def _compact(table: pa.Table) -> pa.Table:
     return pa.table([pa.concat_arrays(chunks) for chunks in columns], names=table.column_names)
 
 
-def _is_instance(data: Any, module: str, name: str) -> bool:
+def is_instance(data: Any, module: str, name: str) -> bool:
     """An object of a library's class can exist only if the library is imported already."""
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
 def _as_table(data: Any, name: str) -> pa.Table:
-    if _is_instance(data, "datasets", "DatasetDict"):
+    if is_instance(data, "datasets", "DatasetDict"):
         raise InputError(f"{name} holds several splits ({', '.join(data)}); pass one, as in data[{next(iter(data))!r}]")
-    if _is_instance(data, "datasets", "Dataset"):
+    if is_instance(data, "datasets", "Dataset"):
         batches = data.with_format("arrow").iter(_DATASET_BATCH_ROWS)  # follows shuffle, select and filter
         # After those each row is a chunk of its own. Other batches stay mapped from their files.
         tables = [one.combine_chunks() if len(one.to_batches()) > 100 else one for one in batches]
         table = pa.concat_tables(tables) if tables else pa.table({})
         return pa.table({key: _label_names(table[key], data.features[key]) for key in table.column_names})
-    if _is_instance(data, "pandas", "DataFrame"):
+    if is_instance(data, "pandas", "DataFrame"):
         frame = data.reset_index([level for level in data.index.names if level and level not in data.columns])
         return _from_columns(list(frame.items()), name)
     if hasattr(data, "__arrow_c_stream__"):
@@ -109,7 +109,7 @@ def _as_array(values: Any, depth: int = 0) -> pa.Array:
         raise RecursionError
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    if _is_instance(values, "pandas", "Series"):
+    if is_instance(values, "pandas", "Series"):
         return _as_array(values.to_numpy()) if values.dtype == object else pa.array(values)
     values = _from_tensor(values)
     if isinstance(values, np.ndarray) and values.dtype != object:
@@ -163,7 +163,7 @@ def _label_names(column: Any, feature: Any) -> Any:
     """Class numbers as their names. Hugging Face marks an unknown class with -1."""
     if isinstance(column, pa.ChunkedArray):
         return pa.chunked_array([_label_names(chunk, feature) for chunk in column.chunks]) if len(column) else column
-    if _is_instance(feature, "datasets", "ClassLabel"):
+    if is_instance(feature, "datasets", "ClassLabel"):
         numbers = np.asarray(column.fill_null(-1))
         return pa.array(feature.names, pa.string()).take(pa.array(numbers, mask=numbers < 0))
     if is_list(column.type):

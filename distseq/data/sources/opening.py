@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,15 +39,19 @@ _OPENING_THREADS = 4
 
 def open_source(data: Any, options: ReadOptions | None = None, *, scratch: Location | None = None) -> Source:
     """Opens paths, globs, folders or URIs, or data in memory. A long table is grouped into files in `scratch`."""
+    options = options or ReadOptions()
+    source = open_rows(data, options)
+    return grouped(source, options, scratch) if options.group_by else source
+
+
+def open_rows(data: Any, options: ReadOptions) -> Source:
+    """The rows as they are stored, even those of a long table."""
     if isinstance(data, Source):
         return data
-    options = options or ReadOptions()
     paths = [data] if isinstance(data, _PATH_TYPES) else data
     if isinstance(paths, list | tuple) and paths and all(isinstance(path, _PATH_TYPES) for path in paths):
-        source = _file_source(paths, options)
-    else:
-        source = memory_source(data)
-    return grouped(source, options, scratch) if options.group_by else source
+        return _file_source(paths, options)
+    return memory_source(data)
 
 
 def _file_source(paths: Sequence[Any], options: ReadOptions) -> Source:
@@ -60,7 +65,8 @@ def _file_source(paths: Sequence[Any], options: ReadOptions) -> Source:
         opened = list(pool.map(lambda file: _parts(file, options), files))
     partitions = [values for values, parts in zip(partition_values(files), opened, strict=True) for _ in parts]
     name = shown(paths[0]) + f" and {len(paths) - 1} more" * (len(paths) > 1)
-    return Source.of(name, [part for parts in opened for part in parts], partitions)
+    source = Source.of(name, [part for parts in opened for part in parts], partitions)
+    return replace(source, files=[file.location for file in files])
 
 
 def _parts(file: File, options: ReadOptions) -> list[Part]:

@@ -17,6 +17,7 @@ import pyarrow as pa
 from distseq.data.sources import limits
 from distseq.data.sources.types import common_type, conform, plain_type
 from distseq.errors import InputError, suggestion
+from distseq.storage import Location
 
 # Part of every digest. Raise it when the same bytes come to be read as other values.
 READER_VERSION = 1
@@ -108,6 +109,7 @@ class Source:
     pieces: list[Piece] = field(repr=False)
     usual_columns: tuple[str | None, str | None] = (None, None)
     doubts: Mapping[str, str] = field(default_factory=dict)
+    files: Sequence[Location] = field(default=(), repr=False)  # the user's files, which a worker needs to read a piece
 
     @staticmethod
     def of(name: str, parts: Sequence[Part], partitions: Sequence[Mapping[str, Any]] = ()) -> Source:
@@ -167,7 +169,7 @@ def reading(name: str) -> Iterator[None]:
     """Reports what Arrow, a decompressor or the file system raises as a fault of this file."""
     try:
         yield
-    except (pa.ArrowException, OSError, EOFError, LZMAError) as error:
+    except (pa.ArrowException, OSError, EOFError, LZMAError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:
             raise InputError(f"cannot read {name}: {os.strerror(error.errno)}") from None
         raise InputError(f"cannot read {name} (is it truncated or damaged?): {str(error)[:300].strip()}") from None
