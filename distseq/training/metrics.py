@@ -15,6 +15,7 @@ from torch import Tensor
 
 from distseq.data.fields import IGNORED, Floats
 from distseq.errors import InputError
+from distseq.nn import CTC
 from distseq.ragged import Ragged
 
 
@@ -113,6 +114,20 @@ class ErrorRate(Metric):
         target = Ragged(target.flat[is_real], target.layout.row_ids[is_real].bincount(minlength=len(target)))
         edits = _edit_distances(prediction, target)
         return (edits.sum(), len(target.flat)) if self.of == "tokens" else (np.count_nonzero(edits), len(target))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImpossibleRows(Metric):
+    """How many rows have too few output steps for CTC to spell their target, and so add nothing to its loss."""
+
+    higher_is_better: ClassVar[bool] = False
+
+    def tally(self, batch: Scored) -> Sequence[Tensor]:
+        known = batch.target.flat.masked_fill(batch.target.flat >= len(batch.field), IGNORED)
+        return [CTC().infeasible(batch.output, batch.target.with_flat(known)).sum()]
+
+    def value(self, totals: Sequence[float]) -> float:
+        return totals[0]
 
 
 @dataclass(frozen=True, kw_only=True)
