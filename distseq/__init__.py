@@ -7,10 +7,18 @@ if TYPE_CHECKING:
     from distseq import nn as nn
     from distseq.api.debugging import prepare as prepare
     from distseq.api.debugging import replay as replay
+    from distseq.api.exporting import export as export
+    from distseq.api.generation import generate as generate
+    from distseq.api.inspection import inspect as inspect
     from distseq.api.model import Model as Model
     from distseq.api.model import load as load
     from distseq.api.scoring import evaluate as evaluate
     from distseq.api.scoring import predict as predict
+    from distseq.api.sweeping import Choice as Choice
+    from distseq.api.sweeping import Grid as Grid
+    from distseq.api.sweeping import LogUniform as LogUniform
+    from distseq.api.sweeping import Uniform as Uniform
+    from distseq.api.sweeping import sweep as sweep
     from distseq.api.training import train as train
     from distseq.cli.script import main as main
     from distseq.data.columns import Columns as Columns
@@ -24,8 +32,13 @@ if TYPE_CHECKING:
     from distseq.options import AtLeast as AtLeast
     from distseq.ragged import Ragged as Ragged
     from distseq.training.metrics import Accuracy as Accuracy
+    from distseq.training.metrics import ErrorRate as ErrorRate
+    from distseq.training.metrics import ImpossibleRows as ImpossibleRows
     from distseq.training.metrics import Mean as Mean
+    from distseq.training.metrics import MeanError as MeanError
     from distseq.training.metrics import Metric as Metric
+    from distseq.training.metrics import Perplexity as Perplexity
+    from distseq.training.metrics import SpanF1 as SpanF1
     from distseq.training.schedules import Horizon as Horizon
     from distseq.training.schedules import linear_decay as linear_decay
     from distseq.training.task import Task as Task
@@ -48,7 +61,16 @@ _PUBLIC = {
     "errors": ["InputError", "TrainingError"],
     "options": ["AtLeast"],
     "ragged": ["Ragged"],
-    "training.metrics": ["Accuracy", "ErrorRate", "Mean", "MeanError", "Metric", "Perplexity", "SpanF1"],
+    "training.metrics": [
+        "Accuracy",
+        "ErrorRate",
+        "ImpossibleRows",
+        "Mean",
+        "MeanError",
+        "Metric",
+        "Perplexity",
+        "SpanF1",
+    ],
     "training.schedules": ["Horizon", "linear_decay"],
     "training.task": ["Task"],
 }

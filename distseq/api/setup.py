@@ -10,6 +10,7 @@ from typing import Any
 from distseq.api.reading import encode_for_evaluation, open_corpus, open_like_training, reading_record
 from distseq.api.task_functions import TaskFunction, TaskSpec, build_task, find_task, name_of
 from distseq.data.columns import Columns
+from distseq.data.corpus import Corpus
 from distseq.data.shards import encode_shards
 from distseq.errors import InputError
 from distseq.options import Resources, RunOptions, options_of, sort_options
@@ -54,12 +55,21 @@ class Setup:
     job: Job
     settings: dict[str, Any]  # for run.json
     answers: dict[str, Any]
+    corpora: tuple[Corpus, Corpus | None]
 
 
 def set_up(
-    arguments: Arguments, train: Any, valid: Any, run: Location, engine: Engine, callbacks: Sequence[Callback] = ()
+    arguments: Arguments,
+    train: Any,
+    valid: Any,
+    run: Location,
+    engine: Engine,
+    callbacks: Sequence[Callback] = (),
+    *,
+    corpora: tuple[Corpus, Corpus | None] | None = None,
 ) -> Setup:
-    corpus = open_corpus(train, arguments.reading, engine)
+    """With the `corpora` of an earlier call, the data is not opened and hashed again."""
+    corpus, valid_corpus = corpora or (open_corpus(train, arguments.reading, engine), None)
     columns = Columns(corpus)
     task = build_task(arguments.function, columns, arguments.for_task, seed=arguments.for_run.get("seed", 0))
     if "seed" in task.defaults:
@@ -67,9 +77,11 @@ def set_up(
     [defaults] = sort_options(task.defaults, RunOptions)
     options = RunOptions(**defaults | arguments.for_run)
     reading = reading_record(train, corpus, arguments.reading, task)
-    train_shards, valid_shards, valid_corpus = encode_shards(corpus, task.encoder), None, None
+    train_shards, valid_shards = encode_shards(corpus, task.encoder), None
     if valid is not None:
-        valid_corpus = open_like_training(valid, reading, {"encoding": arguments.reading.encoding}, task, engine)
+        valid_corpus = valid_corpus or open_like_training(
+            valid, reading, {"encoding": arguments.reading.encoding}, task, engine
+        )
         task, valid_shards = encode_for_evaluation(task, valid_corpus)
     job = Job(
         task=task,
@@ -94,7 +106,7 @@ def set_up(
         "reading": reading,
         "identity": identity_of(job, task_options=arguments.task_options, digests=digests),
     }
-    return Setup(job, settings, columns.answers)
+    return Setup(job, settings, columns.answers, (corpus, valid_corpus))
 
 
 def _is_json(value: Any) -> bool:

@@ -12,6 +12,7 @@ from distseq.api.control import Control
 from distseq.api.engines import open_engine
 from distseq.api.setup import Arguments, set_up
 from distseq.api.task_functions import TaskSpec
+from distseq.cluster.discovery import check_outlives_job
 from distseq.storage import Location
 from distseq.training.checkpoints import Checkpoints
 from distseq.training.job import Callback
@@ -51,6 +52,7 @@ def train(
     `options` are the task function's own keywords and the fields of RunOptions, Resources and ReadOptions.
     """
     arguments, folder = Arguments.of(task, options), Location.of(run)
+    check_outlives_job(folder, "--run")
     with open_engine(arguments.resources, folder) as engine, locked(folder / ".lock"):
         engine.share(folder, engine.cache)
         setup = set_up(arguments, train, valid, folder, engine, callbacks)

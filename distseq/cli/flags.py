@@ -37,13 +37,16 @@ def _read_config(context: click.Context, _: click.Parameter, file: Path | None) 
         settings = {name.replace("-", "_"): v for name, v in tomllib.loads(file.read_text("utf-8-sig")).items()}
     except ValueError as error:
         raise InputError(f"{file} is not TOML in UTF-8: {error}") from None
-    known = [str(parameter.name) for parameter in context.command.params if parameter.expose_value]
-    for name in settings.keys() - known:
+    known = {str(parameter.name): parameter for parameter in context.command.params if parameter.expose_value}
+    for name in settings.keys() - known.keys():
         raise InputError(f"{file}: unknown option {name!r}; {suggestion(name, known)}")
     # As text, like flags: click would otherwise round epochs = 2.5 down without a word.
-    context.default_map = {
-        name: ",".join(map(str, v)) if isinstance(v, list) else str(v) for name, v in settings.items()
-    }
+    context.default_map = {name: _as_text(value, known[name]) for name, value in settings.items()}
+
+
+def _as_text(value: Any, parameter: click.Parameter) -> str | list[str]:
+    items = [str(item) for item in (value if isinstance(value, list) else [value])]
+    return items if parameter.multiple else ",".join(items)
 
 
 def _flag(option: Option) -> click.Option:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import click
@@ -19,12 +20,17 @@ from distseq.read_options import ReadOptions
 
 
 def main(
-    task: TaskSpec, data: Mapping[str, str] | Callable[[str], Mapping[str, Any]] | None = None, **defaults: Any
+    task: TaskSpec,
+    data: Mapping[str, str] | Callable[[str], Mapping[str, Any]] | None = None,
+    *,
+    score: Callable[[str, Any], Mapping[str, float]] | None = None,
+    **defaults: Any,
 ) -> None:
     """Parses the command line and trains. `defaults` are options that flags override.
 
     With `data` the script takes --data DIR in place of --train and --valid. It maps train, valid and test to file
-    names in DIR, or is a function from DIR to those data sets. The test set is scored once the run has finished.
+    names in DIR, or is a function from DIR to those data sets. The test set is scored once the run has finished,
+    by `score(run, test)` if that is given.
     """
 
     def run(**values: Any) -> None:
@@ -38,7 +44,9 @@ def main(
             shared = {
                 name: options[name] for name in options.keys() & (options_of(Resources) | options_of(ReadOptions))
             }
-            result["test"] = distseq.evaluate(options["run"], test, task=task, **shared | {"workers": 0})
+            result["test"] = (score or partial(distseq.evaluate, task=task, **shared | {"workers": 0}))(
+                options["run"], test
+            )
         print_json(result)
 
     folder_flag = click.Option(["--data"], required=True, metavar="DIR", help="The folder that holds the data files.")

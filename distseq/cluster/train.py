@@ -20,10 +20,10 @@ import ray.train
 from ray import cloudpickle
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
-from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distseq.cluster.capacity import Request
+from distseq.cluster.capacity import GRACE_SECONDS, Request
 from distseq.cluster.failures import Failure
 from distseq.cluster.mailbox import POLL_SECONDS, Echo, Mailbox, Sender
 from distseq.cluster.session import environment, is_embedded
@@ -32,8 +32,6 @@ from distseq.group import Group, PeerLost
 from distseq.storage import Location
 
 T = TypeVar("T")
-# How long a shortage may last, for nodes that are still joining.
-GRACE_SECONDS = 30
 
 
 def launch(function: Callable[[Any], T], link: Any, request: Request, scratch: Location, max_restarts: int) -> T:
@@ -43,7 +41,7 @@ def launch(function: Callable[[Any], T], link: Any, request: Request, scratch: L
     records = scratch / "ray" / uuid.uuid4().hex
     with TemporaryDirectory(prefix="distseq-") as rendezvous, environment({"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}):
         backend = "cpu:gloo,cuda:nccl" if request.use_gpu else "gloo"
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             _work,
             # Pickled by hand, so that only the workers unpickle it, where an import error can be reported.
             train_loop_config={
@@ -108,7 +106,7 @@ class _Supervisor:
             if event["kind"] == "failure":
                 raise event["error"]
             if event["kind"] == "controller":
-                self.controller = event["actor"]
+                self.controller = cloudpickle.loads(event["actor"])
             elif event["kind"] == "joined" and self.has_started:
                 self.link.send(
                     {"kind": "warning", "text": "a worker was lost or added; going on from the last checkpoint"}
@@ -165,6 +163,23 @@ def _work(config: dict[str, Any]) -> Any:
     return None
 
 
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Without two helper actors that take seconds to start: one splits Ray Datasets, which the loop never gets,
+        and one frees resources after a dead driver, which an embedded Ray does not outlive.
+        """
+        unneeded = {"DatasetsCallback": _NoDatasets()} | (
+            {"PlacementGroupCleanerCallback": None} if is_embedded() else {}
+        )
+        callbacks = (unneeded.get(type(usual).__name__, usual) for usual in super()._create_default_callbacks())
+        return [callback for callback in callbacks if callback is not None]
+
+
+class _NoDatasets(WorkerGroupCallback):
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+        return {"dataset_shard_provider": [None] * len(workers)}
+
+
 class _Introduction(ControllerCallback):
     """Hands the driver the controller, since fit() offers no other way to abort a run."""
 
@@ -172,7 +187,9 @@ class _Introduction(ControllerCallback):
         self.mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self.mailbox.post.remote([{"kind": "controller", "actor": ray.get_runtime_context().current_actor}])
+        # As bytes, or the mailbox would spend seconds importing Ray Train.
+        actor = cloudpickle.dumps(ray.get_runtime_context().current_actor)
+        self.mailbox.post.remote([{"kind": "controller", "actor": actor}])
 
 
 class _LoopbackBackend(_TorchBackend):

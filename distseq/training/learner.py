@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import random
 import time
-import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,9 +23,6 @@ from distseq.training.gradients import Gradients
 from distseq.training.runner import Runner, StreamStates
 from distseq.training.schedules import Horizon
 from distseq.training.task import Task
-
-# A skipped first step makes torch think that the schedule is stepped before the optimiser.
-warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before", module="distseq")
 
 
 class PeerFailed(Exception):
@@ -48,6 +44,8 @@ class Learner:
         self.gradients = Gradients(self.task.network, group)
         self.optimizer = make_optimizer(self.task, options)
         self.scheduler = self.task.schedule(self.optimizer, horizon) if self.task.schedule else None
+        # Else torch warns of a schedule stepped before its optimiser, as it is on a skipped first step or a resume.
+        vars(self.optimizer)["_opt_called"] = True
         self.states: StreamStates = {}
         self.seconds_waiting = 0.0
 
