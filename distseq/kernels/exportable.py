@@ -61,12 +61,12 @@ def best_paths(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tenso
         best, previous = (scores[:, :, None] + transitions).max(1)
         return [best - best.amax(1, keepdim=True), previous, scores]
 
-    def backward(following: Tensor, previous: Tensor, best_last: Tensor, is_last: Tensor) -> list[Tensor]:
-        tags = torch.where(is_last, best_last, previous.gather(1, following))
+    def backward(following: Tensor, previous: Tensor, scores: Tensor, is_last: Tensor, end: Tensor) -> list[Tensor]:
+        tags = torch.where(is_last, (scores + end).argmax(1, keepdim=True), previous.gather(1, following))
         return [tags, tags.clone()]
 
     first = start.detach().repeat(rows, 1)
     _, pointers, scores = scan_op(forward, [first], [grid.pad(emissions)], (transitions.detach(),))
-    from_the_end = [part.flip(0) for part in (pointers, (scores + end.detach()).argmax(2, keepdim=True), is_last)]
-    _, tags = scan_op(backward, [pointers.new_zeros(rows, 1)], from_the_end, ())
+    from_the_end = [part.flip(0) for part in (pointers, scores, is_last)]
+    _, tags = scan_op(backward, [pointers.new_zeros(rows, 1)], from_the_end, (end.detach(),))
     return grid.unpad(tags.flip(0))[:, 0]

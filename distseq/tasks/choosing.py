@@ -1,9 +1,11 @@
 """Finds the input and target columns when the user names none, and what kind of target it is."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import distseq
 
+Split = Literal["words", "characters"]
 _TARGET_NAMES = {"label", "labels", "target", "targets", "class", "tag", "tags", "ner_tags"}
 _INPUT_NAMES = {"tokens", "words", "text", "sentence", "sentences", "features", "input", "inputs", "input_ids"}
 _BOOKKEEPING = {"id", "idx", "index", "step", "t", "time", "timestamp", "date", "datetime"}
@@ -16,7 +18,7 @@ def choose_columns(
     """The inputs and the target. `per_row` says that the target is one value a row."""
     target = target or _find_target(data, _others(data, inputs or ()), per_row)
     if not inputs:
-        return _find_inputs(data, _others(data, [target])), target
+        return choose_inputs(data, [target]), target
     if target.casefold() in (name.casefold() for name in inputs):
         raise distseq.InputError(f"{target!r} is the target, so it cannot also be in --input")
     return list(dict.fromkeys(inputs)), target
@@ -37,7 +39,9 @@ def _find_target(data: distseq.Columns, names: list[str], per_row: bool) -> str:
     return found[0]
 
 
-def _find_inputs(data: distseq.Columns, names: list[str]) -> list[str]:
+def choose_inputs(data: distseq.Columns, taken: Sequence[str] = ()) -> list[str]:
+    """One obvious column, or several of floats."""
+    names = _others(data, taken)
     if data.usual[0] in names:
         return [str(data.usual[0])]
     sequences = [name for name in names if data.depth(name)]
@@ -52,6 +56,14 @@ def _find_inputs(data: distseq.Columns, names: list[str]) -> list[str]:
 def _unclear(flag: str, names: Sequence[str]) -> distseq.InputError:
     listed = ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
     return distseq.InputError(f"cannot tell which column is the {flag}; pass --{flag} (the data has {listed})")
+
+
+def choose_split(data: distseq.Columns, column: str, *, is_alone: bool) -> Split | None:
+    """Strings of about one word are tokens, unless there is no other sequence: then they are names or DNA."""
+    words, strings = (data.tokens(column, split=split, max_size=1).tokens for split in ("words", None))
+    if words > 1.5 * strings:
+        return "words"
+    return "characters" if is_alone and not data.depth(column) else None
 
 
 def common_numbers(data: distseq.Columns, column: str, *, per_row: bool = False) -> tuple[list[float], int]:

@@ -7,10 +7,10 @@ import torch
 
 import distseq
 from distseq import AtLeast
-from distseq.tasks.choosing import choose_columns, is_regression
+from distseq.tasks.choosing import Split, choose_columns, choose_split, is_regression
 from distseq.tasks.defaults import run_defaults
 from distseq.tasks.encoders import EncoderName
-from distseq.tasks.features import Features, Reader, Split, embedded, projected, side_by_side, symbols_and_numbers
+from distseq.tasks.features import Features, Reader, embedded, projected, side_by_side, symbols_and_numbers
 
 
 def classifier(
@@ -36,7 +36,7 @@ def classifier(
     # Lists with as many steps as each other run in step, as a long table's do. Each text is a sequence of its own.
     sequences: dict[object, list[Features]] = defaultdict(list)
     for name in symbols:
-        cut = (split or _cut(data, name, is_alone=len(columns) == 1)) if data.kind(name) == "text" else None
+        cut = (split or choose_split(data, name, is_alone=len(columns) == 1)) if data.kind(name) == "text" else None
         part = embedded(data, name, embedding, split=cut, lowercase=cut == "words")
         sequences[name if cut else (part.depth, part.steps)].append(part)
     for part in projected(data, numbers, embedding, depth=1):
@@ -59,11 +59,3 @@ def classifier(
         schedule=distseq.linear_decay,
         defaults=run_defaults(rows.steps, rows=targets.tokens),
     )
-
-
-def _cut(data: distseq.Columns, column: str, *, is_alone: bool) -> Split | None:
-    """Strings of about one word are tokens, unless there is no other sequence: then they are names or DNA."""
-    words, strings = (data.tokens(column, split=split, max_size=1).tokens for split in ("words", None))
-    if words > 1.5 * strings:
-        return "words"
-    return "characters" if is_alone and not data.depth(column) else None

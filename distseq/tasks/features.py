@@ -12,7 +12,6 @@ from distseq import nn
 from distseq.tasks.choosing import common_numbers
 from distseq.tasks.encoders import EncoderName, sequence_encoder
 
-Split = Literal["words", "characters"]
 MOST_TOKENS = 100_000  # in a vocabulary
 
 

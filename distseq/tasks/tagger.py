@@ -7,10 +7,10 @@ import torch
 
 import distseq
 from distseq import AtLeast, nn
-from distseq.tasks.choosing import choose_columns, is_regression
+from distseq.tasks.choosing import Split, choose_columns, is_regression
 from distseq.tasks.defaults import run_defaults
 from distseq.tasks.encoders import EncoderName
-from distseq.tasks.features import Reader, Split, embedded, projected, side_by_side, spelled, symbols_and_numbers
+from distseq.tasks.features import Reader, embedded, projected, side_by_side, spelled, symbols_and_numbers
 
 _MOST_CRF_TAGS = 100  # a CRF's cost grows with the square of this
 
