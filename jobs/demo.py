@@ -1,4 +1,4 @@
-"""Learns to put the spaces back into English, on two Ray workers, from the language reference that ships with Python."""
+"""Learns to put the spaces back into English, on two Ray workers, from the manual that ships with Python."""
 
 import argparse
 import random
@@ -44,8 +44,7 @@ def sentences() -> list[dict[str, str]]:
     ]
 
 
-def main(workers: int) -> None:
-    rows = sentences()
+def main(rows: list[dict[str, str]], workers: int) -> None:
     train, valid, held_out = rows[300:], rows[:150], rows[150:300]
     with tempfile.TemporaryDirectory() as folder:
         run = distseq.train(task, train=train, valid=valid, run=f"{folder}/run", cache=folder, workers=workers)
@@ -61,4 +60,4 @@ def main(workers: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2, help="Ray workers; 0 trains in this process.")
-    main(parser.parse_args().workers)
+    main(sentences(), parser.parse_args().workers)

@@ -40,6 +40,7 @@ def test_learns_a_transcript_from_float_frames(tmp_path):
     assert run.valid["token_error"] < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:CTC left out")
 def test_impossible_rows_are_reported_and_unseen_labels_are_errors(tmp_path):
     rows = [{"word": "ab", "phones": phones} for phones in (["A", "B"], ["A", "A"], ["A", "B", "A"])]
     with pytest.warns(UserWarning, match="left out 2 of 3 rows"):
