@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from distseq.data.cache import cache_key, recall, remember
 from distseq.data.corpus import Corpus
 from distseq.data.fields import END, IGNORED, UNKNOWN, Field, Floats, Ids, Labels, Split, Tokens
-from distseq.data.statistics import gather_statistics
+from distseq.data.statistics import gather_statistics, gather_transitions
 from distseq.errors import InputError
 from distseq.ragged.arrow import is_list
 
@@ -115,6 +115,11 @@ class Columns:
             return {"depth": found.depth, "tokens": found.values, "vocabulary": vocabulary}
 
         return self._fitted(draft, ["labels", column, split, draft.ignore, per_row], fit)
+
+    def transitions(self, labels: Labels) -> list[list[int]]:
+        """The pairs of ids that follow each other in the data; `len(labels)` stands for a row's start and end."""
+        question = ["transitions", labels.columns, labels.split, labels.ignore]
+        return list(self._answer(question, lambda corpus: gather_transitions(labels, corpus)))
 
     def ids(self, column: str, *, size: int | None = None) -> Ids:
         """Whole numbers as they are. `size` defaults to one more than the largest in training."""

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from distseq.data.fields import Field, check_aligned
-from distseq.data.nested import BadRow, Nested
+from distseq.data.nested import BadRow, Nested, offsets
 from distseq.ragged import Ragged
 from distseq.ragged.arrow import from_arrow
+from distseq.ragged.layout import Layout
 
 MAX_ROW_TOKENS = 1 << 24
 
@@ -74,3 +75,18 @@ class Batch:
             value[places if isinstance(value, Ragged) else torch.from_numpy(places)] for value in self.values
         ]
         return Batch(self.rows[places], self.sizes[places], values)
+
+    def batches(self, chosen: list[np.ndarray]) -> list[Batch]:
+        """`[self[places] for places in chosen]`, at a fraction of the cost when those are small."""
+        counts = np.array([len(places) for places in chosen])
+        whole = self[np.concatenate(chosen)]
+        parts = zip(*(_split(value, counts) for value in whole.values), strict=True)
+        return [Batch(self.rows[at], self.sizes[at], list(values)) for at, values in zip(chosen, parts, strict=True)]
+
+
+def _split(value: Tensor | Ragged, counts: np.ndarray) -> list[Any]:
+    if isinstance(value, Tensor):
+        # Copies, because the rounding of a kernel can depend on the alignment of its input.
+        return list(torch.split_with_sizes_copy(value, counts.tolist()))
+    steps = np.diff(value.layout.offsets.numpy()[offsets(counts)])
+    return list(map(Ragged, _split(value.values, steps), map(Layout, _split(value.lengths, counts), steps.tolist())))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -38,6 +38,11 @@ class Field(ABC):
 
     @abstractmethod
     def _from_numbers(self, leaves: np.ndarray) -> pa.Array: ...
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """As `dataclasses.asdict`, which would copy a vocabulary word by word."""
+        return {one.name: getattr(self, one.name) for one in fields(self)}
 
     def encode(self, table: pa.Table) -> Nested:
         values = self.read(table)

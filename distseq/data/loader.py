@@ -17,6 +17,9 @@ from distseq.data.plan import pack, plan_batches, plan_windows, split_by_cost
 from distseq.data.shards import Shards, parse_shard
 from distseq.group import Group
 
+# The rows of several small steps are gathered from the window at once, up to this many tokens.
+GATHER_TOKENS = 1 << 15
+
 
 class Position(NamedTuple):
     """The next step of a run, counted from 0. There is no other sampler state."""
@@ -59,19 +62,25 @@ class RowLoader:
         for number, rows in enumerate(self._load(windows[window:]), window):
             batches = plan_batches(rows.sizes, self.batch_tokens, seed=self.seed, epoch=epoch, window=number)
             after = Position(epoch, number + 1) if number + 1 < len(windows) else Position(epoch + 1)
-            for index in range(batch if number == window else 0, len(batches)):
+            first = batch if number == window else 0
+            for index, share in enumerate(self._shares(rows, batches[first:]), first):
                 places = batches[index]
                 following = Position(epoch, number, index + 1) if index + 1 < len(batches) else after
-                yield Step(self._share(rows, places), rows.rows[places], int(rows.sizes[places].sum()), following)
+                yield Step(share, rows.rows[places], int(rows.sizes[places].sum()), following)
 
     def sweep(self) -> Iterator[Batch]:
         """Every row once over all ranks, like lengths together, for evaluation."""
         for rows in self._load(self._windows(0)):
-            for places in pack(rows.sizes.argsort(kind="stable"), rows.sizes, self.batch_tokens * self.group.size):
-                yield self._share(rows, places)
+            by_length = rows.sizes.argsort(kind="stable")
+            yield from self._shares(rows, pack(by_length, rows.sizes, self.batch_tokens * self.group.size))
 
-    def _share(self, rows: Batch, places: np.ndarray) -> Batch:
-        return rows[places[split_by_cost(rows.sizes[places], self.group.size)[self.group.rank]]]
+    def _shares(self, rows: Batch, batches: list[np.ndarray]) -> Iterator[Batch]:
+        together = max(GATHER_TOKENS // self.batch_tokens, 1)
+        for start in range(0, len(batches), together):
+            block = batches[start : start + together]
+            yield from rows.batches(
+                [at[split_by_cost(rows.sizes[at], self.group.size)[self.group.rank]] for at in block]
+            )
 
     def _windows(self, epoch: int) -> list[list[int]]:
         return plan_windows([shard.bytes for shard in self.shards.shards], seed=self.seed, epoch=epoch)

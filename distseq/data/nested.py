@@ -81,7 +81,7 @@ class Nested:
         except pa.ArrowException:
             raise BadRow(0, self.column, f"values of type {self.leaves.type} cannot be tokens or labels") from None
         # One spelling for an accented letter, whichever system saved the file.
-        is_ascii = pc.all(pc.string_is_ascii(text), min_count=0).as_py()
+        is_ascii = np.frombuffer(text.buffers()[2] or b"", np.uint8).max(initial=0) < 0x80
         return self.with_leaves(text if is_ascii else pc.utf8_normalize(text, "NFC"))
 
     def words(self) -> Nested:

@@ -72,7 +72,7 @@ def parse_shard(content: bytes) -> pa.Table:
 
 def encode_shards(corpus: Corpus, encoder: Encoder) -> Shards:
     folder, names = corpus.cache / "shards", corpus.real_names(encoder.columns)
-    fields = [[type(field).__name__, asdict(field)] for field in encoder.inputs + encoder.targets]
+    fields = [[type(field).__name__, field.attributes] for field in encoder.inputs + encoder.targets]
     settings = cache_key(fields, len(encoder.inputs), encoder.aligned, encoder.lockstep, SHARD_BYTES)
     work = [
         (piece, digest, cache_key(digest, settings))
@@ -105,7 +105,8 @@ def _encode_piece(
     for table in recut(encoded, _encoded_bytes, SHARD_BYTES):
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table.combine_chunks())
+            # A copy, as a slice would be padded with its neighbours' bytes.
+            writer.write_batch(pa.record_batch([pa.concat_arrays(one.chunks) for one in table.columns], table.column_names))
         content, path = sink.getvalue(), f"{key}/{len(shards):06}.arrow"
         (folder / path).write(content, durable=False)
         shards.append(Shard(path, len(table), int(table["size"].to_numpy().sum()), len(content), zlib.crc32(content)))

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distseq.data.corpus import Corpus, check_unchanged, over_tables, renamed
-from distseq.data.fields import Field, Floats
+from distseq.data.fields import Field, Floats, Labels
+from distseq.data.nested import offsets
 from distseq.data.sources import Piece
 
 
@@ -40,13 +41,28 @@ class Statistics:
         """With each distinct value once in `counts`."""
         if self.counts is None:
             return self
-        sums = self.counts.group_by("values", use_threads=False).aggregate([("counts", "sum")]).combine_chunks()
-        return replace(self, counts=pa.table({"values": sums["values"], "counts": sums["counts_sum"]}))
+        codes = self.counts["values"].combine_chunks().dictionary_encode()  # Arrow's group_by is several times slower
+        sums = np.bincount(np.asarray(codes.indices), np.asarray(self.counts["counts"])).astype(np.int64)
+        return replace(self, counts=pa.table({"values": codes.dictionary, "counts": sums}))
 
 
 def gather_statistics(field: Field, corpus: Corpus) -> Statistics:
     of_piece = partial(_of_piece, field, corpus.real_names(field.columns))
     return _total(corpus.map(of_piece, list(zip(corpus.source.pieces, corpus.digests, strict=True))))
+
+
+def gather_transitions(labels: Labels, corpus: Corpus) -> list[list[int]]:
+    of_piece = partial(_transitions, labels, corpus.real_names(labels.columns))
+    return sorted(map(list, set().union(*corpus.map(of_piece, corpus.source.pieces))))
+
+
+def _transitions(labels: Labels, names: dict[str, str], piece: Piece) -> set[tuple[int, int]]:
+    found: set[tuple[int, int]] = set()
+    for values in over_tables(lambda table: labels.encode(renamed(table, names)), piece, names.values()):
+        ids = np.insert(np.asarray(values.leaves, np.int64), offsets(values.lengths[-1]), len(labels))
+        pairs = (ids[:-1] * (len(labels) + 1) + ids[1:])[(ids[:-1] >= 0) & (ids[1:] >= 0)]
+        found.update(divmod(pair, len(labels) + 1) for pair in np.unique(pairs).tolist())
+    return found
 
 
 def _of_piece(field: Field, names: dict[str, str], work: tuple[Piece, str]) -> Statistics:

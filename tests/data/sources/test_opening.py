@@ -174,3 +174,17 @@ def test_reading_grouping_and_writing_on_s3(s3):  # noqa: F811
     assert open_source(s3.uri("events/day=1")).pieces[0].locate(1) == f"s3://{s3.name}/events/day=1/part.parquet, row 2"
     with pytest.raises(InputError, match="nothing does not exist"):
         open_source(s3.uri("nothing"))
+
+
+def test_any_damage_to_a_parquet_footer_is_read_or_refused(tmp_path):
+    """Damaged column metadata makes pyarrow abort the process if it is asked for directly."""
+    pq.write_table(pa.table({"tokens": [["a", "b"], []]}), file := tmp_path / "a.parquet", store_schema=False)
+    content, refusals = file.read_bytes(), []
+    for place in range(len(content) - 8 - int.from_bytes(content[-8:-4], "little"), len(content)):
+        for bits in (1, 0x82):
+            file.write_bytes(content[:place] + bytes([content[place] ^ bits]) + content[place + 1 :])
+            try:
+                read(file)
+            except InputError as error:
+                refusals.append(str(error))
+    assert refusals and all("a.parquet" in refusal for refusal in refusals)
