@@ -34,6 +34,7 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_prestart_worker_first_driver": "0",  # idle workers would lack the job's environment, and go unused
     "RAY_enable_worker_prestart": "0",
+    "RAY_worker_niceness": "0",  # by default any other program on the machine would starve the workers
 }
 
 

@@ -62,6 +62,8 @@ def check_same(run: Location, identity: dict[str, dict[str, Any]]) -> None:
                 f"{run} holds {foreign[0]} but no {SETTINGS}, so it is not a distseq run; choose another folder"
             )
         return
+    if read_settings(run).get("exported"):
+        raise InputError(f"{run} is an export, which cannot be trained further; choose another folder")
     if not Checkpoints(run, print).steps():
         return
     differences = []
