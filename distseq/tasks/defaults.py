@@ -6,12 +6,7 @@ _FEWEST_ROWS_A_STEP, _FEWEST_STEPS_AN_EPOCH = 16, 4
 
 
 def run_defaults(tokens: int, *, rows: int | None = None) -> dict[str, int]:
-    """`epochs` and `batch_tokens` for so many training tokens. Give `rows` if a row has only one target.
-
-    | tokens | 1,000 | 10,000 | 200,000 | 10 million | 1 billion |
-    | epochs | 60 | 37 | 15 | 5 | 1 |
-    | batch_tokens | 64 | 256 | 1,024 | 8,192 | 16,384 |
-    """
+    """`epochs` and `batch_tokens` for so many training tokens. Give `rows` if a row has only one target."""
     tokens = max(tokens, 1)
     batch_tokens = min(2 ** round(math.log2(2 * math.sqrt(tokens))), 16384)
     if rows:

@@ -7,7 +7,7 @@ import torch
 
 import distseq
 from distseq import AtLeast, nn
-from distseq.tasks.choosing import Split, choose_columns, is_regression
+from distseq.tasks.choosing import Split, choose_columns, choose_split, is_regression
 from distseq.tasks.defaults import run_defaults
 from distseq.tasks.encoders import EncoderName
 from distseq.tasks.features import Reader, embedded, projected, side_by_side, spelled, symbols_and_numbers
@@ -49,9 +49,12 @@ def tagger(
         targets = data.labels(target, split=cut(target), ignore=ignore)
 
     symbols, numbers = symbols_and_numbers(data, columns, numeric)
-    words = [name for name in symbols if characters and data.kind(name) == "text" and not cut(name)][:1]
+    texts = [name for name in symbols if data.kind(name) == "text"]
+    # A step may itself be a sentence.
+    cuts = {name: cut(name) or choose_split(data, name, is_alone=False) for name in texts}
+    words = [name for name in texts if characters and not cuts[name]][:1]
     # The spelling keeps the case, so that "The" and "the" can share an embedding.
-    parts = [embedded(data, name, embedding, split=cut(name), lowercase=name in words) for name in symbols]
+    parts = [embedded(data, name, embedding, split=cuts.get(name), lowercase=name in words) for name in symbols]
     parts += [spelled(data, name) for name in words] + projected(data, numbers, embedding, depth=targets.depth)
     for part in parts:
         if part.depth < targets.depth:
@@ -59,7 +62,7 @@ def tagger(
 
     reader = Reader(encoder, hidden, layers, dropout)
     steps = reader.in_context(side_by_side([reader.pooled(part, targets.depth) for part in parts]))
-    criterion, metrics = _objective(targets, crf)
+    criterion, metrics = _objective(data, targets, crf)
     return distseq.Task(
         model=reader.scores(steps, targets),
         criterion=criterion,
@@ -71,17 +74,26 @@ def tagger(
     )
 
 
-def _objective(targets: distseq.Field, crf: bool | None) -> tuple[torch.nn.Module, dict[str, Any]]:
+def _objective(
+    data: distseq.Columns, targets: distseq.Field, crf: bool | None
+) -> tuple[torch.nn.Module, dict[str, Any]]:
     if not isinstance(targets, distseq.Labels):
         if crf:
             raise distseq.InputError("--crf needs labels, but the target is a number")
         return torch.nn.MSELoss(), {"mean_error": distseq.MeanError()}
     metrics: dict[str, Any] = {"accuracy": distseq.Accuracy()}
-    if _marks_spans(targets.vocabulary):
+    if has_spans := _marks_spans(targets.vocabulary):
         metrics = {"f1": distseq.SpanF1(), **metrics}
-    if crf is None:
-        crf = len(targets) <= _MOST_CRF_TAGS
-    return nn.CRF(len(targets)) if crf else torch.nn.CrossEntropyLoss(), metrics
+    if not (len(targets) <= _MOST_CRF_TAGS if crf is None else crf):
+        return torch.nn.CrossEntropyLoss(), metrics
+    return _span_crf(data, targets) if has_spans else nn.CRF(len(targets)), metrics
+
+
+def _span_crf(data: distseq.Columns, tags: distseq.Labels) -> nn.CRF:
+    """It decodes only whole spans, unless the data breaks their rules, as IOB1 does by opening a span with I."""
+    strict = nn.CRF.bio(tags.vocabulary)
+    allowed: Any = strict.allowed
+    return strict if all(allowed[before][after] for before, after in data.transitions(tags)) else nn.CRF(len(tags))
 
 
 def _marks_spans(names: tuple[str, ...]) -> bool:
