@@ -77,7 +77,10 @@ def test_data_that_fits_one_window_is_read_once_and_shuffled_as_a_whole():
     _, data = numbered([3, 0, 5, 2, 7, 1, 4, 6])
     loader = RowLoader(data, Group(), batch_tokens=10, seed=0)
     epochs = [[step.rows.tolist() for step in loader.epoch(epoch)] for epoch in range(2)]
-    assert epochs == [[[7, 6], [4, 5, 3], [1, 0, 2]], [[2, 1], [4], [7, 6], [0, 3, 5]]]  # stored runs resume only while these hold
+    assert epochs == [
+        [[7, 6], [4, 5, 3], [1, 0, 2]],
+        [[2, 1], [4], [7, 6], [0, 3, 5]],
+    ]  # stored runs resume only while these hold
     assert loader.steps_per_epoch == len(epochs[0])
     assert sorted(data.reads) == list(range(len(data.shards)))
 

@@ -24,9 +24,7 @@ def cached(data, mapper=map, **options):
     """The tokens and tags as the cache holds them."""
     fields, shards = tagging_shards(corpus_of(data, "cache", mapper), **options)
     table = pa.concat_tables(parse_shard(shards.read(index)) for index in range(len(shards.shards)))
-    return [
-        [[field.names[id] for id in row] for row in table[place].to_pylist()] for place, field in enumerate(fields)
-    ]
+    return [[[field.names[id] for id in row] for row in table[place].to_pylist()] for place, field in enumerate(fields)]
 
 
 def plain(rows):
