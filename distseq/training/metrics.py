@@ -7,15 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import UnionType
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distseq.data.fields import IGNORED, Floats
+from distseq.data.fields import IGNORED, Floats, Ids, Symbols
 from distseq.errors import InputError
 from distseq.nn import CTC
+from distseq.nn.tables import is_table
 from distseq.ragged import Ragged
 
 
@@ -45,6 +47,17 @@ class Scored:
 class Metric(ABC):
     on: int | str | None = None  # which target, when there are several
     higher_is_better: ClassVar[bool] = True
+    field_type: ClassVar[type | UnionType] = object  # what its target must be
+
+    def check(self, targets: Any) -> None:
+        """Refuses a task's targets that this metric cannot score, before any training."""
+        name = type(self).__name__
+        keys = list(targets) if isinstance(targets, dict) else [*range(len(targets))] if is_table(targets) else []
+        if self.on is not None and self.on not in keys:
+            raise InputError(f"{name} has on={self.on!r}, but the keys of the task's targets are {keys}")
+        if not isinstance(field := targets if self.on is None else targets[self.on], self.field_type):
+            hint = f"choose one of {keys} with on=" if is_table(field) else f"it is {type(field).__name__}"
+            raise InputError(f"{name} cannot score this target: {hint}")
 
     @abstractmethod
     def tally(self, batch: Scored) -> Sequence[float | Tensor]:
@@ -58,9 +71,16 @@ class Metric(ABC):
 class Accuracy(Metric):
     """The share of targets predicted exactly. Ignored ones count nowhere; labels unseen in training are errors."""
 
+    field_type = Symbols | Ids
+
     def tally(self, batch: Scored) -> Sequence[Tensor]:
-        target = flat(batch.target)
-        return (flat(batch.prediction) == target).sum(), (target != IGNORED).sum()
+        target, prediction = flat(batch.target), flat(batch.prediction)
+        if prediction.shape != target.shape:
+            raise InputError(
+                f"the prediction has shape {list(prediction.shape)}, but the target {list(target.shape)}; "
+                "give the model a score for each class, or the Task a decode function"
+            )
+        return (prediction == target).sum(), (target != IGNORED).sum()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +88,12 @@ class Perplexity(Metric):
     """The exponential of the loss for each target, for a criterion that is a cross-entropy."""
 
     higher_is_better: ClassVar[bool] = False
+    field_type = Symbols | Ids
+
+    def check(self, targets: Any) -> None:
+        if is_table(targets):
+            raise InputError("Perplexity comes from the whole loss, so it needs a task with one target")
+        super().check(targets)
 
     def tally(self, batch: Scored) -> Sequence[Tensor]:
         return batch.loss_total.sum(), (flat(batch.target) != IGNORED).sum()
@@ -83,6 +109,8 @@ class SpanF1(Metric):
     Tags may be IOB1, IOB2, BIOES or BILOU; a tag with no prefix continues a span of its own name. Ignored steps are
     left out, so a span goes on across them.
     """
+
+    field_type = Symbols
 
     def tally(self, batch: Scored) -> Sequence[float]:
         target, prediction = _sequences(self, batch)
@@ -103,6 +131,7 @@ class ErrorRate(Metric):
 
     of: Literal["tokens", "sequences"] = "tokens"
     higher_is_better: ClassVar[bool] = False
+    field_type = Symbols | Ids
 
     def __post_init__(self) -> None:
         if self.of not in ("tokens", "sequences"):
@@ -121,6 +150,7 @@ class ImpossibleRows(Metric):
     """How many rows have too few output steps for CTC to spell their target, and so add nothing to its loss."""
 
     higher_is_better: ClassVar[bool] = False
+    field_type = Symbols | Ids
 
     def tally(self, batch: Scored) -> Sequence[Tensor]:
         known = batch.target.flat.masked_fill(batch.target.flat >= len(batch.field), IGNORED)
@@ -135,10 +165,9 @@ class MeanError(Metric):
     """The mean absolute error of a field of floats, in the column's own units."""
 
     higher_is_better: ClassVar[bool] = False
+    field_type = Floats
 
     def tally(self, batch: Scored) -> Sequence[float | Tensor]:
-        if not isinstance(batch.field, Floats):
-            raise InputError("MeanError needs a target made with data.floats(); of several, choose one with on=")
         target = flat(batch.target).cpu().double()
         errors = (flat(batch.prediction).cpu().reshape(target.shape) - target).abs()
         return (errors * target.new_tensor(batch.field.scale)).sum(), errors.numel()
@@ -146,7 +175,10 @@ class MeanError(Metric):
 
 @dataclass(frozen=True)
 class Mean(Metric):
-    """The mean of `function(output, target)`, which gives a value for each row or each step."""
+    """The mean of `function(output, target)`, which gives a value for each row or each step.
+
+    Like a criterion, it gets flat tensors if the output has a step for each of the target's, less the ignored ones.
+    """
 
     function: Callable[[Any, Any], Tensor | Ragged]
     lower_is_better: bool = False
@@ -156,7 +188,15 @@ class Mean(Metric):
         return not self.lower_is_better
 
     def tally(self, batch: Scored) -> Sequence[float | Tensor]:
-        values = flat(self.function(batch.output, batch.target))
+        output, target = batch.output, batch.target
+        if isinstance(output, Ragged) and isinstance(target, Ragged) and output.layouts == target.layouts:
+            output, target = output.flat, target.flat
+        if isinstance(output, Tensor) and isinstance(target, Tensor):
+            if target.shape == (*output.shape, 1):
+                target = target.squeeze(-1)  # torch would broadcast [n] against [n, 1]
+            elif target.dim() == 1 and not target.is_floating_point():
+                output, target = output[target != IGNORED], target[target != IGNORED]
+        values = flat(self.function(output, target))
         if not isinstance(values, Tensor) or not values.dim():
             raise ValueError("a metric function must return a value for each row or step, not their mean")
         return values.sum(dtype=torch.float64), values.numel()
@@ -169,7 +209,7 @@ def flat(value: Tensor | Ragged) -> Tensor:
 def _sequences(metric: Metric, batch: Scored) -> tuple[Ragged, Ragged]:
     """The innermost rows of the target and the prediction, on the host."""
     if not all(isinstance(ids, Ragged) and ids.flat.dim() == 1 for ids in (batch.target, batch.prediction)):
-        raise InputError(f"{type(metric).__name__} needs a sequence of labels; of several targets, choose one with on=")
+        raise InputError(f"{type(metric).__name__} needs a sequence of labels in each row, and one predicted")
     return batch.target.innermost.to("cpu"), batch.prediction.innermost.to("cpu")
 
 

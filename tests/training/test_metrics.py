@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from seqeval.metrics import f1_score
 
-from distseq import ErrorRate, Floats, InputError, Labels, MeanError, Ragged, SpanF1
+from distseq import Accuracy, ErrorRate, Floats, InputError, Labels, Mean, MeanError, Perplexity, Ragged, SpanF1
 from distseq.training.metrics import Scored
 
 
@@ -15,7 +15,7 @@ def ids(rows):
 
 
 def score(metric, *batches, field=None):
-    scored = [Scored(None, target, field, torch.zeros(1), lambda found=found: found) for target, found in batches]
+    scored = [Scored(found, target, field, torch.zeros(1), lambda found=found: found) for target, found in batches]
     return metric.value([float(sum(numbers)) for numbers in zip(*map(metric.tally, scored), strict=True)])
 
 
@@ -81,7 +81,31 @@ def test_mean_error_does_not_broadcast_a_prediction_without_a_feature_axis():
     assert score(MeanError(), (target, target[:, 0]), field=field) == 0
 
 
-@pytest.mark.parametrize("metric", [SpanF1(), ErrorRate(), MeanError()])
-def test_a_metric_on_the_wrong_kind_of_target_says_so(metric):
-    with pytest.raises(InputError, match=f"{type(metric).__name__} needs"):
-        score(metric, (torch.tensor([1]), torch.tensor([1])), field=Labels(columns=("y",)))
+def test_a_function_gets_flat_steps_without_the_ignored_ones():
+    assert score(Mean(lambda output, target: output == target), (ids([[1, -100], [2]]), ids([[1, 1], [0]]))) == 0.5
+
+
+def test_a_function_does_not_broadcast_an_output_without_a_feature_axis():
+    target = torch.tensor([[1.0], [3.0]])
+    assert score(Mean(lambda output, target: (output - target).abs()), (target, target[:, 0])) == 0
+
+
+@pytest.mark.parametrize("metric", [SpanF1(), ErrorRate(), Accuracy()])
+def test_a_prediction_of_the_wrong_shape_is_refused(metric):
+    with pytest.raises(InputError, match="predict"):
+        score(metric, (torch.tensor([1, 0]), torch.tensor(1)))
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (Accuracy(), r"one of \['tags', 'price'\] with on="),
+        (Accuracy(on="tag"), "on='tag', but"),
+        (Accuracy(on="price"), "it is Floats"),
+        (MeanError(on="tags"), "it is Labels"),
+        (Perplexity(on="tags"), "one target"),
+    ],
+)
+def test_a_metric_refuses_a_target_that_it_cannot_score(metric, message):
+    with pytest.raises(InputError, match=message):
+        metric.check({"tags": Labels(columns=("tags",)), "price": Floats(columns=("price",), widths=(None,))})
