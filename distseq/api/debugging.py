@@ -17,6 +17,7 @@ from distseq.group import Group
 from distseq.storage import Location
 from distseq.training.checkpoints import Checkpoints
 from distseq.training.engine import Engine
+from distseq.training.generators import borrowed_generators
 from distseq.training.job import Worker
 from distseq.training.learner import Learner
 from distseq.training.loop import Loop
@@ -46,7 +47,8 @@ class Replay:
 
     def run(self) -> float | None:
         """The step's loss, with its dropout masks. Gradients are left on the model, and no weight changes."""
-        outcome, _ = self._learner.differentiate(self._batch, self.step)
+        with borrowed_generators():
+            outcome, _ = self._learner.differentiate(self._batch, self.step)
         if outcome.failure:
             raise outcome.failure
         return outcome.loss

@@ -10,12 +10,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from distseq.data.columns import Columns
 from distseq.errors import InputError, suggestion
 from distseq.options import BUILT_IN_TASKS
-from distseq.training.learner import seed_generators
+from distseq.training.generators import borrowed_generators, seed_generators
 from distseq.training.task import Task
 
 TaskFunction = Callable[..., Task]
@@ -52,8 +50,8 @@ def name_of(task: TaskSpec) -> str:
 
 
 def build_task(function: TaskFunction, columns: Columns, options: dict[str, Any], *, seed: int | None) -> Task:
-    """With a seed, it decides the initial weights. Torch's generator is left as it was."""
-    with torch.random.fork_rng(devices=[]):
+    """With a seed, it decides the initial weights."""
+    with borrowed_generators():
         if seed is not None:
             seed_generators(seed)
         task = function(columns, **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -53,10 +54,11 @@ def train(
     """
     arguments, folder = Arguments.of(task, options), Location.of(run)
     check_outlives_job(folder, "--run")
-    with open_engine(arguments.resources, folder) as engine, locked(folder / ".lock"):
+    with open_engine(arguments.resources, folder) as engine, ExitStack() as cleanup:
         engine.share(folder, engine.cache)
         setup = set_up(arguments, train, valid, folder, engine, callbacks)
         job = setup.job
+        cleanup.enter_context(locked(folder / ".lock"))  # only now, so that bad input leaves no folder behind
         check_same(folder, setup.settings["identity"])
         control = Control(
             Display(quiet=arguments.resources.quiet, max_steps=job.options.max_steps), job.options.max_minutes

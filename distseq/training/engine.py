@@ -14,6 +14,7 @@ import torch
 from distseq.group import Group
 from distseq.options import Resources
 from distseq.storage import Location
+from distseq.training.generators import borrowed_generators
 from distseq.training.job import Link, Worker
 from distseq.training.runner import local_device
 
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 class Engine:
     def __init__(self, resources: Resources, default_cache: Location | None = None) -> None:
-        self.resources = resources
+        self.resources, self._threads = resources, torch.get_num_threads()
         usual = default_cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "distseq"
         self.cache = Location.of(resources.cache or os.environ.get("DISTSEQ_CACHE") or usual)
 
@@ -35,7 +36,8 @@ class Engine:
 
     def launch(self, function: Callable[[Worker], T], link: Link) -> T:
         """Runs `function` on every rank of one group, and returns rank 0's result."""
-        return function(Worker(Group(), self._device(), link))
+        with borrowed_generators():
+            return function(Worker(Group(), self._device(), link))
 
     def serve(self, start: Callable[[torch.device], Callable[[Any], T]], items: Iterable[Any]) -> Iterator[T]:
         """Calls `start` once on each worker, then what it returned on each item. Results stream back in order."""
@@ -45,7 +47,7 @@ class Engine:
         """Makes sure that every worker sees these folders."""
 
     def close(self) -> None:
-        pass
+        torch.set_num_threads(self._threads)
 
     def _device(self) -> torch.device:
         tune_process(self.resources.cpus_per_worker)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import random
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +18,7 @@ from distseq.data.loader import Step
 from distseq.group import Group
 from distseq.nn import keyed, loss_count, loss_total
 from distseq.options import RunOptions
+from distseq.training.generators import seed_generators
 from distseq.training.gradients import Gradients
 from distseq.training.runner import Runner, StreamStates
 from distseq.training.schedules import Horizon
@@ -167,13 +167,3 @@ def make_optimizer(task: Task, options: RunOptions) -> torch.optim.Optimizer:
         for group in optimizer.param_groups:  # groups keep their ratios to the first
             group["lr"] = options.learning_rate * (group["lr"] / usual if usual else 1)
     return optimizer
-
-
-def seed_generators(*key: int, device: torch.device | None = None) -> None:
-    """Seeding the global generators at each step leaves no random state to store."""
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device is not None and device.type == "cuda":
-        torch.cuda.manual_seed(seed)

@@ -1,12 +1,14 @@
 """Checkpoints, resuming, stopping and replaying, in this process."""
 
 import json
+import random
 import resource
 import shutil
 import signal
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import toy
@@ -60,6 +62,15 @@ def test_torchs_global_generator_resumes_too(tmp_path):
     train(tmp_path / "broken", noisy, max_steps=3)
     train(tmp_path / "broken", noisy)
     toy.assert_same_run(tmp_path / "whole", tmp_path / "broken", tolerance=0)
+
+
+def test_the_callers_generators_go_on_undisturbed(tmp_path):
+    def draws(between):
+        random.seed(5), np.random.seed(5), torch.manual_seed(5)
+        between()
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    assert draws(lambda: train(tmp_path, max_steps=2)) == draws(lambda: None)
 
 
 def test_the_log_has_each_step_once_and_a_line_an_epoch(tmp_path):
