@@ -1,9 +1,12 @@
-"""Whether there is a Ray cluster to use, found out without importing Ray."""
+"""Whether there is a Ray cluster to use, and what it does to paths, found out without importing Ray."""
 
 import os
 import socket
 import sys
 from pathlib import Path
+
+from distseq.errors import InputError
+from distseq.storage import Location
 
 
 def is_connected() -> bool:
@@ -26,3 +29,12 @@ def cluster_address() -> str | None:
 
 def has_cluster() -> bool:
     return is_connected() or cluster_address() is not None
+
+
+def check_outlives_job(place: Location, flag: str) -> None:
+    """A job starts in its node's own copy of --working-dir, so that is where a relative path lands."""
+    if place.is_local and "/runtime_resources/working_dir_files/" in Path(place.path).resolve().as_posix():
+        raise InputError(
+            f"{place} is inside the job's temporary working directory, which Ray deletes when the job ends. Give "
+            f"{flag} an absolute path that is mounted on every node, or an s3:// or gs:// URI"
+        )

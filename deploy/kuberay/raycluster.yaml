@@ -1,0 +1,68 @@
+# A standing cluster for `ray job submit`. It has no GPU pod until a job asks for one with --device cuda.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: distseq
+spec:
+  rayVersion: "2.61.0"
+  authOptions:
+    mode: token
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 300
+  headGroupSpec:
+    serviceType: ClusterIP
+    rayStartParams:
+      num-cpus: "0" # it runs the job's driver, and no training worker
+    template:
+      spec:
+        securityContext: &user
+          runAsNonRoot: true
+          runAsUser: 1000
+          fsGroup: 1000
+          fsGroupChangePolicy: OnRootMismatch
+        containers:
+          - name: ray-head
+            image: &image distseq:0.1.0 # replace with your own image, which has distseq installed
+            resources:
+              limits: {cpu: "2", memory: 8Gi}
+            volumeMounts: &mounts
+              - {name: shared, mountPath: /shared}
+              - {name: shm, mountPath: /dev/shm}
+        volumes: &volumes
+          - name: shared
+            persistentVolumeClaim: {claimName: distseq-shared}
+          - name: shm # Ray's object store and NCCL need more than a container's 64 MB
+            emptyDir: {medium: Memory}
+  workerGroupSpecs:
+    - groupName: cpu
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 8
+      template:
+        spec:
+          securityContext: *user
+          containers:
+            - name: ray-worker
+              image: *image
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts: *mounts
+          volumes: *volumes
+    - groupName: gpu
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 4
+      template:
+        spec:
+          securityContext: *user
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray-worker
+              image: *image
+              resources:
+                limits: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}
+              volumeMounts: *mounts
+          volumes: *volumes
