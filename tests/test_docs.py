@@ -14,8 +14,11 @@ def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page.name != "own-model.md"], ids=lambda page: page.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
+    """own-model.md has tests of its own."""
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text(examples(page))
     runpy.run_path("page.py", run_name="page")

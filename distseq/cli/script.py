@@ -41,12 +41,10 @@ def main(
         test = options.pop("test", None)
         result = run_training(task, options)
         if test is not None and result.get("stopped_by") in ("epochs", "patience", "stop_at"):
-            shared = {
-                name: options[name] for name in options.keys() & (options_of(Resources) | options_of(ReadOptions))
-            }
-            result["test"] = (score or partial(distseq.evaluate, task=task, **shared | {"workers": 0}))(
-                options["run"], test
-            )
+            names = options.keys() & (options_of(Resources) | options_of(ReadOptions))
+            shared = {name: options[name] for name in names} | {"workers": 0}
+            scorer = score or partial(distseq.evaluate, task=task, **shared)
+            result["test"] = scorer(options["run"], test)
         print_json(result)
 
     folder_flag = click.Option(["--data"], required=True, metavar="DIR", help="The folder that holds the data files.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,8 +20,9 @@ from distseq.data.shards import Shards
 from distseq.data.streams import StreamLoader
 from distseq.errors import InputError
 from distseq.group import Group
-from distseq.nn.tables import leaves, map_leaves
+from distseq.nn.tables import is_table, leaves, map_leaves
 from distseq.ragged import Ragged
+from distseq.training.decoding import check_binary_targets, decode
 from distseq.training.metrics import Accuracy, Mean, Metric, flat
 from distseq.training.schedules import Horizon, adam
 
@@ -47,6 +49,34 @@ class Task:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # run options, unless the caller gives them
 
     def __post_init__(self) -> None:
+        self._check_fields()
+        if self.metrics is None:
+            self.metrics = {"accuracy": Accuracy()} if isinstance(self.targets, Labels) and self.aligned else {}
+        if not isinstance(self.metrics, Mapping) or "loss" in self.metrics:
+            raise InputError("a Task's metrics must be a dict by name, and the name 'loss' is taken")
+        self._check_callables(self.metrics)
+        self.metrics = {name: one if isinstance(one, Metric) else Mean(one) for name, one in self.metrics.items()}
+        for metric in self.metrics.values():
+            metric.check(self.targets)
+        check_binary_targets(self.criterion, self.targets)
+
+    def _check_callables(self, metrics: Mapping[str, Any]) -> None:
+        for part in (self.model, self.criterion, *metrics.values()):
+            if isinstance(part, type):
+                raise InputError(f"a Task takes instances, not classes: write {part.__name__}(...)")
+        if is_table(self.criterion):
+            raise InputError("a Task has one criterion; combine several with nn.ParallelCriterion")
+        try:
+            inspect.signature(self.model.forward).bind(None)
+        except (TypeError, AttributeError):
+            raise InputError(
+                "the model must be a module whose forward takes one argument, shaped like the Task's inputs; "
+                "for several: def forward(self, inputs): a, b = inputs"
+            ) from None
+        except ValueError:  # scripted modules have no signature
+            pass
+
+    def _check_fields(self) -> None:
         for name in ("inputs", "targets"):
             found = leaves(getattr(self, name))
             if not found or not all(isinstance(leaf, Field) for leaf in found):
@@ -57,11 +87,6 @@ class Task:
             raise InputError(
                 "streams must be at least 1, and needs inputs and targets that are aligned, flat sequences"
             )
-        if self.metrics is None:
-            self.metrics = {"accuracy": Accuracy()} if isinstance(self.targets, Labels) and self.aligned else {}
-        self.metrics = {
-            name: given if isinstance(given, Metric) else Mean(given) for name, given in self.metrics.items()
-        }
 
     @cached_property
     def network(self) -> torch.nn.Module:
@@ -102,7 +127,7 @@ class Task:
 
     def predictions(self, output: Any) -> Any:
         """Ids or scaled numbers, in the shape of the targets."""
-        return self.decode(output) if self.decode else _decoded(self.criterion, output, self.targets)
+        return self.decode(output) if self.decode else decode(self.criterion, output, self.targets)
 
     def _fill(self, fields: Any, values: list[Tensor | Ragged], device: torch.device) -> Any:
         weights = next(self.network.parameters(), None)
@@ -114,14 +139,3 @@ class Task:
             return value.to(device, float_type if isinstance(field, Floats) else torch.int64, non_blocking=True)
 
         return map_leaves(take, fields)
-
-
-def _decoded(criterion: Any, output: Any, fields: Any) -> Any:
-    if isinstance(fields, Field):
-        if hasattr(criterion, "decode"):
-            return criterion.decode(output)
-        return output if isinstance(fields, Floats) else output.argmax(-1)
-    criteria = getattr(criterion, "criteria", None)
-    keys = list(fields) if isinstance(fields, dict) else range(len(fields))
-    parts = {key: _decoded(criteria and criteria[key], output[key], fields[key]) for key in keys}
-    return parts if isinstance(fields, dict) else list(parts.values())
