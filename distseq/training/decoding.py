@@ -50,7 +50,7 @@ def check_binary_targets(criterion: Any, targets: Any) -> None:
         for field in leaves(targets):
             if (any(field.mean) or set(field.scale) != {1}) if isinstance(field, Floats) else len(field) > 2:
                 raise InputError(
-                    f"binary cross-entropy needs {field.columns[0]!r} as two labels, or as data.floats(..., scale=False)"
+                    f"binary cross-entropy needs {field.columns[0]!r} as two labels or data.floats(..., scale=False)"
                 )
 
 
