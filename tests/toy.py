@@ -61,6 +61,7 @@ class Trap(torch.nn.Module):
 CRITERIA = {
     "crf": lambda: nn.CRF(3),
     "plain": torch.nn.CrossEntropyLoss,
+    "summed": lambda: torch.nn.CrossEntropyLoss(reduction="sum"),
     "weighted": lambda: torch.nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 5.0])),
     "ignoring": lambda: torch.nn.CrossEntropyLoss(ignore_index=1),
 }

@@ -95,6 +95,8 @@ class _Supervisor:
             return fit.result().return_value
         except ray.train.TrainingFailedError as error:
             raise TrainingError(f"Ray Train gave up. The same command resumes. Its last error:\n{error}") from None
+        except ray.exceptions.RayError as error:
+            raise TrainingError(f"Ray itself failed. The same command resumes. Its error:\n{error}") from None
         finally:
             if not fit.done() and self.controller is not None:
                 self.controller.abort.remote()
@@ -168,11 +170,9 @@ class _Trainer(TorchTrainer):
         """Without two helper actors that take seconds to start: one splits Ray Datasets, which the loop never gets,
         and one frees resources after a dead driver, which an embedded Ray does not outlive.
         """
-        unneeded = {"DatasetsCallback": _NoDatasets()} | (
-            {"PlacementGroupCleanerCallback": None} if is_embedded() else {}
-        )
-        callbacks = (unneeded.get(type(usual).__name__, usual) for usual in super()._create_default_callbacks())
-        return [callback for callback in callbacks if callback is not None]
+        unneeded = {"DatasetsCallback", "PlacementGroupCleanerCallback"} if is_embedded() else {"DatasetsCallback"}
+        usual = super()._create_default_callbacks()
+        return [_NoDatasets(), *(callback for callback in usual if type(callback).__name__ not in unneeded)]
 
 
 class _NoDatasets(WorkerGroupCallback):
@@ -199,12 +199,8 @@ class _LoopbackBackend(_TorchBackend):
         meeting, size = Path(backend_config.folder, uuid.uuid4().hex).as_uri(), len(worker_group)
         worker_group.execute(_set_torch_distributed_env_vars)
         start = worker_group.execute_single_async
-        ray.get(
-            [
-                start(rank, _setup_torch_process_group, backend_config.backend, rank, size, meeting)
-                for rank in range(size)
-            ]
-        )
+        backend = backend_config.backend
+        ray.get([start(rank, _setup_torch_process_group, backend, rank, size, meeting) for rank in range(size)])
 
 
 @dataclass

@@ -54,7 +54,8 @@ class Learner:
         outcome, next_states = self.differentiate(step, number, requests)
         if outcome.failure:
             return outcome
-        if outcome.loss is not None and not outcome.bad_rows:
+        # A criterion that sums still counts its rows when all their targets are ignored; momentum must not act then.
+        if (outcome.loss or outcome.gradient_norm) and not outcome.bad_rows:
             if isinstance(self.optimizer, torch.optim.LBFGS):
                 self.optimizer.step(lambda: self.differentiate(step, number)[0].loss)
             else:

@@ -185,9 +185,8 @@ class Loop:
             self.worker.link.send({"kind": kind, **details})
 
     def _listed(self, rows: list[int], most: int = 5) -> str:
-        return "; ".join(self.job.places(sorted(rows)[:most])) + (f" and {len(rows) - most} more rows") * (
-            len(rows) > most
-        )
+        named = "; ".join(self.job.places(sorted(rows)[:most]))
+        return f"{named} and {len(rows) - most} more rows" if len(rows) > most else named
 
     def _tick(self) -> float:
         """Seconds since the call before."""

@@ -84,13 +84,14 @@ def test_labels_ignored_on_one_rank(tmp_path):
     assert all(step["loss"] > 0 for step in toy.steps(tmp_path / "many"))
 
 
-def test_labels_ignored_on_all_ranks_make_no_update(tmp_path):
+@pytest.mark.parametrize("criterion", ["plain", "summed"])
+def test_labels_ignored_on_all_ranks_make_no_update(tmp_path, criterion):
     rows = [toy.sentence(toy.WORDS * 2)] + [toy.sentence(toy.WORDS[:4], ["_"] * 4)] * 8
-    options = {"criterion": "plain", "optimizer": "decaying", "batch_tokens": 8, "checkpoint_every": 1}
+    options = {"criterion": criterion, "optimizer": "decaying", "batch_tokens": 8, "checkpoint_every": 1}
     compare(tmp_path, 2, train=rows, keep_checkpoints=20, **options)
     for step in toy.steps(tmp_path / "many")[1:]:
         before, after = (toy.weights(tmp_path / "many", step["step"] + shift) for shift in (-1, 0))
-        assert all(map(torch.equal, before.values(), after.values())) == (step["loss"] is None) == (step["tokens"] < 24)
+        assert all(map(torch.equal, before.values(), after.values())) == (not step["loss"]) == (step["tokens"] < 24)
         assert all(weight.isfinite().all() for weight in after.values())
 
 
