@@ -44,9 +44,11 @@ class Goal:
         return max(scored, key=self.merit, default=None)
 
     def ranked(self, trials: list[Trial]) -> list[Trial]:
+        """Best first. The validation loss settles ties."""
+
         def key(trial: Trial) -> tuple[Any, ...]:
-            best = self.best(trial)
-            return trial.status == "failed", best is None, best and -self.merit(best), trial.number
+            best = self.best(trial) or {"valid": {}}
+            return trial.status == "failed", -self.merit(best), -Goal("loss", False).merit(best), trial.number
 
         return sorted(trials, key=key)
 
@@ -82,7 +84,7 @@ class SweepFolder:
     def adopt(self, plan: dict[str, dict[str, Any]]) -> None:
         """Refuses a plan other than the stored one, unless the sweep has nothing to lose; then it starts afresh."""
         plan = json.loads(json.dumps(plan, default=repr))
-        if not self.with_work():
+        if not (self.with_work() or (self.root / BEST).exists()):
             for number in list(self.trials):
                 self.run_of(self.trials.pop(number).number).delete()
             (self.root / RESULTS).delete()

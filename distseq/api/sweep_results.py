@@ -6,7 +6,7 @@ import inspect
 import json
 import os
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import InitVar, asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from distseq.training.run_folder import SETTINGS
 from distseq.training.tensor_files import read_record
 
 
-@dataclass(frozen=True)
+@dataclass
 class SweepResult:
     """What results.json holds. It can stand in for the path of the best run."""
 
@@ -32,9 +32,13 @@ class SweepResult:
     command: str | None  # None if the task or the data has no name that a shell could give
     complete: bool  # false if time ran out first
     trials: list[dict[str, Any]] = field(repr=False)  # best first
+    uri_of_best: InitVar[str]  # with the credentials and query that `best` leaves out, so never shown or stored
+
+    def __post_init__(self, uri_of_best: str) -> None:
+        self._uri_of_best = uri_of_best
 
     def __fspath__(self) -> str:
-        return self.best
+        return self._uri_of_best
 
     def table(self) -> str:
         rows = [["rank", "trial", self.monitor, "status", "steps", "seconds", *self.options, ""]]
@@ -55,7 +59,9 @@ def conclude(plan: Plan, folder: SweepFolder, goal: Goal, run: str) -> SweepResu
         raise TrainingError("no trial has been validated yet; the same command goes on with the sweep")
     winner, root = ranked[0], _without_secrets(run).rstrip("/")
     _publish(folder.run_of(winner.number), folder.root / BEST)
+    path, mark, query = run.partition("?") if "://" in run else (run, "", "")
     result = SweepResult(
+        uri_of_best=f"{path.rstrip('/')}/{BEST}{mark}{query}",
         best=f"{root}/{BEST}",
         monitor=goal.monitor,
         score=best["valid"][goal.monitor],

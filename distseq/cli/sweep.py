@@ -52,7 +52,8 @@ def run_sweep(
         if click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.DEFAULT_MAP:
             del options[name]  # like any flag, --search overrides the config file
     search = {name: domain for name, domain in (usual or {}).items() if name not in options} | search
-    print_json(asdict(distseq.sweep(task, search=search, **{"valid": None} | options)))
+    valid = options.pop("valid", None)
+    print_json(asdict(distseq.sweep(task, search=search, valid=valid, **options)))
 
 
 def _parse(text: str, function: Callable[..., Any]) -> tuple[str, Domain]:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from s3_server import s3, s3_endpoint  # noqa: F401
 from sweep_task import losses, task, write_data
 
 import distseq
@@ -53,6 +54,8 @@ def test_weak_trials_stop_and_the_best_run_is_an_ordinary_one(sweep, tmp_path, c
     valid = sweep.keywords["valid"]
     assert distseq.evaluate(result, valid, workers=0)["loss"] == pytest.approx(result.score)
     assert distseq.predict(result, valid, output=tmp_path / "out.jsonl", workers=0) == 12
+    with pytest.raises(InputError, match="different sweep"):
+        sweep(epochs=1)
 
 
 def test_a_rising_metric_is_ranked_downwards_and_asha_can_be_off(sweep):
@@ -176,6 +179,13 @@ def test_bad_input_is_refused(sweep, tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         sweep(**change)
     assert not (tmp_path / "sweep/sweep.json").exists()
+
+
+def test_a_sweep_lives_on_an_object_store(sweep, s3):  # noqa: F811
+    sweep = partial(sweep, run=s3.uri("sweep"), search={"width": Grid([2, 3])}, epochs=1)
+    result = sweep()
+    assert sweep() == result and s3.endpoint not in json.dumps(asdict(result))
+    assert distseq.evaluate(result, sweep.keywords["valid"], workers=0)["loss"] == pytest.approx(result.score)
 
 
 def test_a_folder_of_other_things_is_refused(sweep, tmp_path):
