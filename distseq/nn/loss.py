@@ -33,6 +33,8 @@ def loss_total(criterion: Any, output: Any, target: Any) -> Tensor:
     if _counts_itself(criterion):
         return criterion.total(output, target).reshape(-1)
     output, flat_target = flat_pair(output, target)
+    if isinstance(output, Tensor) and isinstance(flat_target, Tensor) and flat_target.shape == (*output.shape, 1):
+        flat_target = flat_target.squeeze(-1)  # `output - target` would broadcast [n] against [n, 1]
     is_sum = reduction_of(criterion) == "sum"
     if is_stock(criterion):
         return call_stock(criterion, output, flat_target, "sum").reshape(1)

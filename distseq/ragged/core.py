@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +26,11 @@ def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Calla
         return result
 
     return method
+
+
+def _equality(function: Callable[..., Any]) -> Callable[..., Any]:
+    compare = _operator(function)
+    return lambda self, other: compare(self, other) if isinstance(other, Ragged | Tensor | Number) else NotImplemented
 
 
 class Ragged:
@@ -133,7 +139,10 @@ class Ragged:
             row = range(len(self))[index]  # type: ignore[index]
             return self.values[int(offsets[row]) : int(offsets[row + 1])]
         if isinstance(index, tuple):
-            raise TypeError("a Ragged is indexed by rows alone; for features use r.with_flat(r.flat[:, ...])")
+            raise TypeError(
+                "a Ragged is indexed by rows alone; for features use r.with_flat(r.flat[:, ...]), "
+                'and for the last step nn.Reduce("last")'
+            )
         if isinstance(index, slice):
             rows = range(len(self))[index]
             if rows and rows.step == 1:
@@ -256,6 +265,18 @@ class Ragged:
     __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, reflected=True)
     __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, reflected=True)
     __pow__, __neg__ = _operator(operator.pow), _operator(operator.neg)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
+
+    def __bool__(self) -> bool:
+        """A comparison is as ambiguous as a tensor's, so that `if a == b` cannot pass for having rows."""
+        return bool(self.flat if self.dtype == torch.bool else len(self))
+
+    if not TYPE_CHECKING:
+        __eq__, __ne__, __hash__ = _equality(operator.eq), _equality(operator.ne), object.__hash__
+
+        def __getattr__(self, name: str) -> Any:
+            hint = f"; for each step use r.with_flat(r.flat.{name}(...)), and over the steps nn.Reduce"
+            raise AttributeError(f"a Ragged has no {name!r}{hint if callable(getattr(Tensor, name, None)) else ''}")
 
     def __repr__(self) -> str:
         shape = ", ".join("*" if size is None else str(size) for size in self.shape)

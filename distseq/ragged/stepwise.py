@@ -57,7 +57,10 @@ def apply_stepwise(
         if name.endswith("_norm") and len(args[1] if len(args) > 1 else kwargs["normalized_shape"]) >= first.flat.dim():
             raise ValueError(f"{name} on a Ragged of shape {first.shape} can work over its feature axes only")
     elif any(other.dim() != first.dim() for other in found) or any(t.dim() >= first.flat.dim() for t in dense):
-        raise ValueError(f"{name} on a Ragged of shape {first.shape} can broadcast over its feature axes only")
+        raise ValueError(
+            f"{name} on a Ragged of shape {first.shape} can broadcast over its feature axes only; "
+            "to give each step its row's value use r.with_values(x[r.layout.row_ids])"
+        )
     if name in _ALONG_AXIS:
         position = _ALONG_AXIS[name]
         if len(args) > position:

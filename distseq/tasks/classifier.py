@@ -52,7 +52,7 @@ def classifier(
         rows = reader.dense(rows)
     return distseq.Task(
         model=reader.scores(rows, targets),
-        criterion=torch.nn.MSELoss() if is_number else torch.nn.CrossEntropyLoss(),
+        criterion=torch.nn.MSELoss() if is_number else torch.nn.CrossEntropyLoss(label_smoothing=0.1),
         inputs=rows.fields,
         targets=targets,
         metrics={"mean_error": distseq.MeanError()} if is_number else None,

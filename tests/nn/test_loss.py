@@ -110,3 +110,9 @@ def test_parallel_terms_keep_their_own_counts():
     assert_close(criterion(output, target), expected)
     assert set(criterion.parameters()) == set(crf.parameters())
     assert torch.equal(criterion.decode(output)["tags"].values, crf.decode(output["tags"]).values)
+
+
+@pytest.mark.parametrize("criterion", [torch.nn.MSELoss(), lambda output, target: ((output - target) ** 2).mean()])
+def test_a_column_of_targets_is_not_broadcast_against_a_flat_output(criterion):
+    output, target = torch.tensor([1.0, 5.0]), torch.tensor([[1.0], [3.0]])
+    assert nn.loss_total(criterion, output, target) / nn.loss_count(criterion, target) == 2

@@ -160,3 +160,15 @@ def test_indices_first_made_in_inference_mode_serve_a_backward_pass():
 
 def test_repr():
     assert repr(Ragged.from_list([[1, 2], []])) == "Ragged(shape=[2, *], lengths=[2, 0],\n  values=tensor([1, 2]))"
+
+
+def test_comparisons_are_made_at_each_step():
+    x, y = Ragged.from_list([[1, 2], [3]]), Ragged.from_list([[1, 5], [0]])
+    assert (x == y).flat.tolist() == [True, False, False]
+    assert (x != 2).flat.tolist() == [True, False, True]
+    assert (x > y).flat.tolist() == [False, False, True]
+    assert x not in (None, "text") and x in {x}
+    with pytest.raises(RuntimeError, match="ambiguous"):
+        bool(x == y)
+    with pytest.raises(AttributeError, match=r"r\.flat\.abs"):
+        x.abs()
