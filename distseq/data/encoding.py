@@ -25,6 +25,7 @@ class Encoder:
     targets: tuple[Field, ...] = ()
     aligned: bool = True  # each target matches some input in length
     lockstep: bool = False  # all inputs match each other
+    in_step: tuple[tuple[Field, ...], ...] = ()  # groups of inputs with the same steps in each row, shallowest first
 
     @property
     def columns(self) -> list[str]:
@@ -37,6 +38,10 @@ class Encoder:
             _check_some_aligned(target, inputs)
         for values in inputs[1:] if self.lockstep else ():
             check_aligned(values, inputs[0])
+        for group in self.in_step:
+            first, *others = (inputs[self.inputs.index(field)] for field in group)
+            for values in others:
+                check_aligned(first, values)
         for values in inputs + targets:
             too_long = values.leaves_per_row() > MAX_ROW_TOKENS
             if too_long.any():

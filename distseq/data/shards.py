@@ -73,7 +73,8 @@ def parse_shard(content: bytes) -> pa.Table:
 def encode_shards(corpus: Corpus, encoder: Encoder) -> Shards:
     folder, names = corpus.cache / "shards", corpus.real_names(encoder.columns)
     fields = [[type(field).__name__, field.attributes] for field in encoder.inputs + encoder.targets]
-    settings = cache_key(fields, len(encoder.inputs), encoder.aligned, encoder.lockstep, SHARD_BYTES)
+    in_step = [[encoder.inputs.index(field) for field in group] for group in encoder.in_step]
+    settings = cache_key(fields, len(encoder.inputs), encoder.aligned, encoder.lockstep, SHARD_BYTES, *in_step)
     work = [
         (piece, digest, cache_key(digest, settings))
         for piece, digest in zip(corpus.source.pieces, corpus.digests, strict=True)

@@ -166,6 +166,8 @@ def test_the_encoder_checks_lengths_and_counts_the_first_input(monkeypatch):
     with pytest.raises(BadRow) as refusal:
         Encoder(inputs, targets)(bad)
     assert refusal.value.args == (2, "tags", "has 2 steps, but 'words' has 1")
+    with pytest.raises(BadRow, match="has 2 steps, but 'words' has 1"):
+        Encoder(inputs + targets, in_step=(targets + inputs,))(bad)
     monkeypatch.setattr(encoding, "MAX_ROW_TOKENS", 2)
     with pytest.raises(BadRow, match="the row has over 2 tokens"):
         Encoder(inputs, targets)(pa.table(good))
