@@ -107,7 +107,9 @@ def _encode_piece(
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             # A copy, as a slice would be padded with its neighbours' bytes.
-            writer.write_batch(pa.record_batch([pa.concat_arrays(one.chunks) for one in table.columns], table.column_names))
+            writer.write_batch(
+                pa.record_batch([pa.concat_arrays(one.chunks) for one in table.columns], table.column_names)
+            )
         content, path = sink.getvalue(), f"{key}/{len(shards):06}.arrow"
         (folder / path).write(content, durable=False)
         shards.append(Shard(path, len(table), int(table["size"].to_numpy().sum()), len(content), zlib.crc32(content)))
