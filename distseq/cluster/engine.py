@@ -68,8 +68,8 @@ class RayEngine(Engine):
         request, restarts = self.request, self.resources.max_restarts
         if shortage := request.shortage():
             raise InputError(shortage)
-        needs = {"num_cpus": request.cpus, "num_gpus": int(request.use_gpu)}
-        server = ray.remote(max_restarts=restarts, max_task_retries=restarts, **needs)(_Server)
+        needs: Any = {"num_cpus": request.cpus, "num_gpus": int(request.use_gpu)}
+        server: Any = ray.remote(max_restarts=restarts, max_task_retries=restarts, **needs)(_Server)
         pickled = ray.put(cloudpickle.dumps(start))
         servers = [
             server.remote(pickled, request) for _ in range(max(min(request.most, request.places()), request.fewest))

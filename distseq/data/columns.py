@@ -190,7 +190,8 @@ class Columns:
             return learned
 
         learned = self._answer(question, cached_fit)
-        return replace(draft, **{name: tuple(v) if isinstance(v, list) else v for name, v in learned.items()})
+        attributes: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in learned.items()}
+        return replace(draft, **attributes)
 
     def _answer(self, question: list[Any], look: Callable[[Corpus], Any]) -> Any:
         key = json.dumps(question)

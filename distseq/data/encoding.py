@@ -92,6 +92,7 @@ class Batch:
 def _split(value: Tensor | Ragged, counts: np.ndarray) -> list[Any]:
     if isinstance(value, Tensor):
         # Copies, because the rounding of a kernel can depend on the alignment of its input.
-        return list(torch.split_with_sizes_copy(value, counts.tolist()))
+        split: Any = torch.split_with_sizes_copy  # its type stub says that it returns None
+        return list(split(value, counts.tolist()))
     steps = np.diff(value.layout.offsets.numpy()[offsets(counts)])
     return list(map(Ragged, _split(value.values, steps), map(Layout, _split(value.lengths, counts), steps.tolist())))

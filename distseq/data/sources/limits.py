@@ -65,7 +65,7 @@ def recut(tables: Iterable[pa.Table], sizes: Callable[[pa.Table], np.ndarray], b
             held, start = [], last + 1
         if start < len(table):
             held.append(table[start:])
-        position = ends[-1]
+        position = int(ends[-1])
     if held:
         yield pa.concat_tables(held)
 
