@@ -55,6 +55,7 @@ def classifier(
         criterion=torch.nn.MSELoss() if is_number else torch.nn.CrossEntropyLoss(label_smoothing=0.1),
         inputs=rows.fields,
         targets=targets,
+        in_step=[[part.fields for part in parts] for parts in sequences.values()],
         metrics={"mean_error": distseq.MeanError()} if is_number else None,
         schedule=distseq.linear_decay,
         defaults=run_defaults(rows.steps, rows=targets.tokens),

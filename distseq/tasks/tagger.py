@@ -62,12 +62,14 @@ def tagger(
 
     reader = Reader(encoder, hidden, layers, dropout)
     steps = reader.in_context(side_by_side([reader.pooled(part, targets.depth) for part in parts]))
+    fields = sorted((part.fields for part in parts), key=lambda field: field.depth)
     criterion, metrics = _objective(data, targets, crf)
     return distseq.Task(
         model=reader.scores(steps, targets),
         criterion=criterion,
         inputs=steps.fields,
         targets=targets,
+        in_step=[fields] if fields[0].depth == targets.depth else [],
         metrics=metrics,
         schedule=distseq.linear_decay,
         defaults=run_defaults(steps.steps),

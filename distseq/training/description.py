@@ -19,7 +19,7 @@ from distseq.training.metrics import Metric
 from distseq.training.task import Task
 
 # What evaluation and prediction need. The optimiser and the schedule always come from the user's code.
-_STORED = ("model", "criterion", "inputs", "targets", "metrics", "decode", "aligned", "streams")
+_STORED = ("model", "criterion", "inputs", "targets", "metrics", "decode", "aligned", "in_step", "streams")
 _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -43,6 +43,7 @@ class Task:
     metrics: Mapping[str, Any] | None = None  # Metrics, or functions for Mean. Unset: accuracy, for one field of labels
     decode: Callable[[Any], Any] | None = None  # output -> predicted ids or numbers. Unset: the criterion's, or argmax
     aligned: bool = True  # whether a target has a step for each step of an input
+    in_step: Sequence[Sequence[Field]] = ()  # groups of inputs that a row must give the same steps, shallowest first
     streams: int | None = None  # join the rows into this many streams, and carry recurrent state from step to step
     optimizer: Callable[[Iterable[torch.nn.Parameter]], Optimizer] = adam
     schedule: Callable[[Optimizer, Horizon], LRScheduler] | None = None
@@ -100,7 +101,8 @@ class Task:
 
     @property
     def encoder(self) -> Encoder:
-        return Encoder(tuple(leaves(self.inputs)), tuple(leaves(self.targets)), self.aligned, self.streams is not None)
+        inputs, targets = tuple(leaves(self.inputs)), tuple(leaves(self.targets))
+        return Encoder(inputs, targets, self.aligned, self.streams is not None, tuple(map(tuple, self.in_step)))
 
     def loader(self, shards: Shards, group: Group, *, batch_tokens: int, seed: int = 0) -> RowLoader | StreamLoader:
         if self.streams is None:

@@ -135,3 +135,12 @@ def test_more_data_never_gets_more_epochs_and_a_step_holds_several_rows(rows, le
     small, large = run_defaults(rows * length, rows=rows), run_defaults(10 * rows * length, rows=10 * rows)
     assert 1 <= large["epochs"] <= small["epochs"] <= 60
     assert small["batch_tokens"] >= min(rows // 4, 16) * length
+
+
+@pytest.mark.parametrize(("name", "label"), [("tagger", TAGS), ("classifier", "X")])
+def test_inputs_that_run_in_step_must_do_so_in_every_row(tmp_path, name, label):
+    row = {"tokens": WORDS, "level": NUMBERS, "label": label}
+    options = {"input": ["tokens", "level"], "hidden": 4, "max_steps": 1, "workers": 0, "quiet": True}
+    model = distseq.load(distseq.train(name, train=[row] * 2, run=tmp_path, **options))
+    with pytest.raises(InputError, match=r"1.*'tokens'.*has 2 steps, but 'level' has 1"):
+        model.predict([row, row | {"level": [0.5]}])
