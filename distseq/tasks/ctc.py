@@ -70,6 +70,7 @@ def ctc(
         inputs=steps.fields,
         targets=labels,
         aligned=False,
+        in_step=[[part.fields for part in parts]],
         metrics={
             "token_error": distseq.ErrorRate(of="tokens"),
             "sequence_error": distseq.ErrorRate(of="sequences"),

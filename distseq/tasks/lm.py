@@ -67,7 +67,7 @@ def lm(
     reader, _ = sequence_encoder(encoder, hidden, hidden, layers=layers, dropout=dropout, causal=True, window=window)
     embedding, output = Embedding(len(tokens), hidden), nn.LinearCrossEntropy(hidden, len(tokens))
     if has_many_classes:  # then these two hold most of the weights, and sharing them curbs overfitting
-        output.weight = torch.nn.init.normal_(embedding.weight, std=hidden**-0.5)
+        output.weight = embedding.weight = torch.nn.Parameter(torch.randn(len(tokens), hidden) * hidden**-0.5)
     return distseq.Task(
         model=Sequential(embedding, nn.Dropout(dropout), reader, nn.Dropout(dropout)),
         criterion=output,

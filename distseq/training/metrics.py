@@ -142,7 +142,7 @@ class ErrorRate(Metric):
         is_real = target.flat != IGNORED
         target = Ragged(target.flat[is_real], target.layout.row_ids[is_real].bincount(minlength=len(target)))
         edits = _edit_distances(prediction, target)
-        return (edits.sum(), len(target.flat)) if self.of == "tokens" else (np.count_nonzero(edits), len(target))
+        return (edits.sum(), len(target.flat)) if self.of == "tokens" else (int(np.count_nonzero(edits)), len(target))
 
 
 @dataclass(frozen=True, kw_only=True)

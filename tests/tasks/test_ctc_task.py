@@ -69,3 +69,9 @@ def test_target_strings_are_cut_into_symbols_or_spelled_out(texts, split):
 def test_columns_that_are_no_sequences_are_refused(row, message):
     with pytest.raises(distseq.InputError, match=message):
         distseq.prepare("ctc", train=[row], input="x", target="y")
+
+
+def test_inputs_of_unequal_length_are_refused_with_their_row():
+    rows = [{"a": ["p"], "b": ["q", "q"], "y": "x"}, {"a": ["p", "p"], "b": ["q"], "y": "x"}]
+    with pytest.raises(distseq.InputError, match=r"index 0.*steps"):
+        distseq.prepare("ctc", train=rows, input=("a", "b"), target="y")
