@@ -14,7 +14,7 @@ from distseq import nn
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 CHUNK_TOKENS = 64
-LAST_CHUNKS = 4  # of about 14 in a review, to suit a CPU; the verdict tends to come last
+LAST_CHUNKS = 3  # of about 14 in a review, to suit a CPU; the verdict tends to come last
 
 
 def chunked(folder: str) -> dict[str, Any]:
