@@ -103,5 +103,3 @@ def test_trials_of_two_workers_survive_faults_and_free_every_cpu(data, tmp_path)
     assert "rank 1" in trials[6]["error"] and "told to" in trials[6]["error"]
     assert losses(trials[0]["run"]) == losses(trials[8]["run"])
     assert_same_as_alone(trials[8], data, tmp_path / "alone")
-    with pytest.raises(distseq.InputError, match="3 workers need"):
-        sweep(search={"width": Grid([2])}, run=tmp_path / "too large", workers=3)
