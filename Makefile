@@ -20,6 +20,7 @@ demo: install
 	$(BIN)/python jobs/demo.py
 
 test: develop
+	$(BIN)/python -m compileall -q distseq
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile $(TESTS)
 
 lint: develop

@@ -30,7 +30,7 @@ def task(data: distseq.Columns, *, hidden: int = 256, dropout: float = 0.3) -> d
         inputs=[words, letters],
         targets=tags,
         schedule=distseq.linear_decay,
-        defaults={"epochs": 15, "batch_tokens": 1056},
+        defaults={"epochs": 10, "batch_tokens": 1056},
     )
 
 

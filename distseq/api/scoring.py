@@ -15,6 +15,7 @@ from distseq.api.frame_prediction import predict_lazily
 from distseq.api.model import load
 from distseq.api.reading import encode_for_evaluation
 from distseq.api.task_functions import TaskSpec
+from distseq.cluster.discovery import check_outlives_job
 from distseq.cluster.frames import Frame
 from distseq.data.shards import Shards
 from distseq.data.writers import check_output, write_tables
@@ -69,6 +70,7 @@ def predict(
     """
     for_engine, reading = sort_options(options, Resources, ReadOptions)
     if output is not None:
+        check_outlives_job(Location.of(output), "--output")
         check_output(Location.of(output))
     model = load(run, task=task, checkpoint=checkpoint)
     resources, frame = Resources(**for_engine), Frame.of(data) if output is None else None

@@ -12,15 +12,17 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
 
 from distseq.cluster.discovery import cluster_address
-from distseq.errors import InputError
+from distseq.errors import InputError, TrainingError
 
 # Set on an embedded Ray's processes, and on its driver, so that work started inside it stays on loopback too.
 EMBEDDED = "DISTSEQ_EMBEDDED_RAY"
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EMBEDDED_ENVIRONMENT = {
     EMBEDDED: "1",
@@ -60,7 +62,7 @@ def _join(address: str, cleanup: ExitStack) -> None:
         raise InputError(f"RAY_ADDRESS is {address}; run on a node of the cluster, or through `ray job submit`")
     cleanup.callback(ray.shutdown)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, **_QUIET)
     except ConnectionError as error:
         raise InputError(f"cannot reach the Ray cluster at {address}: {error}") from None
 
@@ -86,14 +88,10 @@ def _embed(cpus: int, cleanup: ExitStack) -> None:
     others = set(psutil.Process().children())
     cleanup.callback(ray.shutdown)
     with environment({"HOME": str(home)}), warnings.catch_warnings(action="ignore", category=FutureWarning):
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            runtime_env={"env_vars": for_workers},
-        )
+        try:
+            ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env={"env_vars": for_workers}, **_QUIET)
+        except Exception as error:  # Ray raises a bare Exception when it times out on a busy machine
+            raise TrainingError(f"Ray could not start: {error} --workers 0 runs without it") from error
     cleanup.callback(_stop_embedded, set(psutil.Process().children()) - others)
 
 
