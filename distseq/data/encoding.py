@@ -32,7 +32,7 @@ class Encoder:
         return [name for field in self.inputs + self.targets for name in field.columns]
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        """A column for each field, then each row's size: the number of tokens in its first input."""
+        """A column for each field, then each row's size: the number of tokens in its first ragged input."""
         inputs, targets = ([field.encode(table) for field in fields] for fields in (self.inputs, self.targets))
         for target in targets if self.aligned else ():
             _check_some_aligned(target, inputs)
@@ -47,7 +47,8 @@ class Encoder:
             if too_long.any():
                 raise BadRow(int(too_long.argmax()), values.column, f"the row has over {MAX_ROW_TOKENS:,} tokens")
         columns = {str(place): values.to_arrow() for place, values in enumerate(inputs + targets)}
-        return pa.table(columns | {"size": inputs[0].leaves_per_row().astype(np.int32)})
+        counted = next((values for values in inputs if values.depth), inputs[0])
+        return pa.table(columns | {"size": counted.leaves_per_row().astype(np.int32)})
 
 
 def _check_some_aligned(target: Nested, inputs: list[Nested]) -> None:

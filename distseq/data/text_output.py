@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import csv
 import json
-import math
 import re
 from collections import defaultdict
 from decimal import Decimal
@@ -136,7 +135,7 @@ def _json(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_json_value)
     except ValueError:  # JSON has no NaN or infinity
-        return _json(_finite(value))
+        return _json(finite(value))
 
 
 def _json_value(value: Any) -> int | float | str:
@@ -145,14 +144,6 @@ def _json_value(value: Any) -> int | float | str:
     if value == int(value):
         return int(value)
     return float(value) if Decimal(repr(float(value))) == value else str(value)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _rows(table: pa.Table) -> list[dict[str, Any]]:

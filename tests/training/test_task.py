@@ -25,6 +25,16 @@ def test_one_logit_predicts_a_label_or_a_probability(tmp_path):
     assert distseq.load(floats).predict(ROWS[:2]) == pytest.approx([1, 0], abs=0.01)
 
 
+def test_the_budget_counts_the_sequence_wherever_it_stands():
+    def task(data):
+        inputs = [data.floats("happy"), data.tokens("words")]
+        return distseq.Task(
+            model=Linear(1, 1), criterion=CrossEntropyLoss(), inputs=inputs, targets=data.labels("mood")
+        )
+
+    assert sum(step.tokens for step in distseq.prepare(task, train=ROWS)[1].epoch(0)) == 30
+
+
 @pytest.mark.parametrize(
     ("task", "message"),
     [
