@@ -19,9 +19,12 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: CHANGE_ME/distseq:0.1.0
+  image: CHANGE_ME/distseq:0.1.0 # docker/Dockerfile, in a registry that the nodes can read
   container_name: distseq
-  run_options: [--ulimit nofile=65536:65536, --volume /mnt/shared:/shared]
+  run_options:
+    - --ulimit nofile=65536:65536
+    - --volume /mnt/shared:/shared
+    - --env NVIDIA_VISIBLE_DEVICES=all # Ray picks NVIDIA's runtime on a GPU node, which shows no GPU without this
 
 # CHANGE_ME is an NFS or EFS server that the nodes can reach, with an export that user 1000 can write.
 initialization_commands:

@@ -31,7 +31,7 @@ spec:
             fsGroupChangePolicy: OnRootMismatch
           containers:
             - name: ray-head
-              image: &image distseq:0.1.0 # replace with your own image, which has distseq installed
+              image: &image distseq:0.1.0 # docker/Dockerfile; put your registry before the name
               resources:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts: &mounts

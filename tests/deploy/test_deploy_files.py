@@ -1,16 +1,20 @@
-"""deploy/ is checked against the tools' own schemas and parsers; nothing here starts a cluster.
+"""deploy/ and docker/ are checked against the tools' own schemas and parsers; nothing here starts a cluster.
 
 KUBERAY_CRDS is a folder with KubeRay's ray.io_rayclusters.yaml and ray.io_rayjobs.yaml.
 """
 
 import json
 import os
+import re
 import shlex
+import shutil
+import subprocess
 import sys
 import tomllib
 from functools import cache
 from pathlib import Path
 
+import click
 import jsonschema
 import pytest
 import yaml
@@ -24,6 +28,7 @@ ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 JOBS = sorted(path.name for path in DEPLOY.glob("kuberay/rayjob*.yaml"))
 MANIFESTS = ["raycluster.yaml", *JOBS]
+IMAGE = f"distseq:{tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}"
 
 
 def load(path):
@@ -56,11 +61,18 @@ def cluster_of(manifest):
 
 
 def parse_ray_command(line):
-    from ray.scripts.scripts import cli
+    from ray.scripts.scripts import cli as command
 
-    program, command, *arguments = shlex.split(line) if isinstance(line, str) else line
+    program, *arguments = shlex.split(line) if isinstance(line, str) else line
     assert program == "ray"
-    return cli.commands[command].make_context(command, arguments).params
+    while isinstance(command, click.Group):
+        command = command.commands[arguments.pop(0)]
+    return command.make_context(command.name, arguments).params
+
+
+def dockerfile(instruction):
+    lines = (ROOT / "docker" / "Dockerfile").read_text().replace("\\\n", "").splitlines()
+    return [line.partition(" ")[2] for line in lines if line.startswith(f"{instruction} ")]
 
 
 @pytest.mark.parametrize("name", MANIFESTS)
@@ -81,6 +93,8 @@ def test_manifests_have_a_token_shared_storage_and_the_pinned_ray(name):
     claim = load(DEPLOY / "kuberay" / "storage.yaml")["metadata"]["name"]
     for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
         pod = group["template"]["spec"]
+        assert pod["containers"][0]["image"] == IMAGE
+        assert pod["securityContext"]["runAsUser"] == int(dockerfile("USER")[-1])
         volumes = {volume["name"]: volume for volume in pod["volumes"]}
         mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in pod["containers"][0]["volumeMounts"]}
         assert mounted["/shared"]["persistentVolumeClaim"]["claimName"] == claim
@@ -134,3 +148,57 @@ def test_the_runtime_env_installs_every_dependency():
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     found, wanted = ({r.name: r.extras for r in map(Requirement, lines)} for lines in (packages, needed))
     assert found == wanted
+
+
+def test_the_image_is_not_root_takes_any_base_and_runs_any_command():
+    assert dockerfile("FROM") == ["${BASE}"] and dockerfile("USER")[-1] == "1000" and not dockerfile("ENTRYPOINT")
+    assert "RAY_AUTH_MODE=token" in dockerfile("ENV")[0].split()
+    [command] = map(json.loads, dockerfile("CMD"))
+    subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True)
+
+
+def test_the_image_installs_only_pinned_dependencies():
+    installs = [step for line in dockerfile("RUN") for step in re.findall(r"pip install[^&;]*", line)]
+    assert installs and all("--constraint constraints.txt" in step or "--no-deps ." in step for step in installs)
+    pinned = set(re.findall(r"^(.+)==", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {Requirement(line).name for line in needed} <= pinned
+
+
+def test_the_build_context_is_what_the_image_copies():
+    copied = {source for line in dockerfile("COPY") for source in line.split()[:-1]}
+    patterns = (ROOT / ".dockerignore").read_text().splitlines()
+    assert "*" in patterns and copied == {pattern[1:] for pattern in patterns if pattern.startswith("!")}
+    assert all((ROOT / source).exists() for source in copied)
+
+
+def test_compose_has_two_nodes_with_a_token_and_publishes_only_on_loopback():
+    services = load(DEPLOY / "compose.yaml")["services"]
+    head, worker = services.values()
+    for node in (head, worker):
+        assert node["image"] == IMAGE and node["volumes"] == ["shared:/shared"] and "network_mode" not in node
+        assert node["environment"]["RAY_AUTH_MODE"] == "token"
+        assert node["environment"]["RAY_AUTH_TOKEN"].startswith("${RAY_AUTH_TOKEN:?")
+        start = parse_ray_command(node["command"])
+        assert start["block"] and start["object_store_memory"] < int(node["shm_size"].removesuffix("gb")) * 2**30
+    start = parse_ray_command(head["command"])
+    assert start["head"] and parse_ray_command(worker["command"])["address"] == f"head:{start['port']}"
+    assert head["ports"] == [f"127.0.0.1:8265:{start['dashboard_port']}"] and "ports" not in worker
+    assert parse_ray_command(head["healthcheck"]["test"][1:])["address"].endswith(f":{start['dashboard_port']}")
+    assert (DEPLOY / head["build"]["context"] / head["build"]["dockerfile"]).exists()
+    assert set(head["build"]["args"]) == {argument.partition("=")[0] for argument in dockerfile("ARG")}
+
+
+def test_docker_compose_accepts_the_file_only_with_a_token():
+    compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    if not shutil.which(compose[0]) or subprocess.run([*compose, "version"], capture_output=True).returncode:
+        pytest.skip("needs Docker Compose; its client is enough")
+
+    def config(token):
+        command = [*compose, "--file", DEPLOY / "compose.yaml", "config"]
+        return subprocess.run(command, env=os.environ | {"RAY_AUTH_TOKEN": token}, capture_output=True, text=True)
+
+    accepted, refused = config("secret"), config("")
+    assert accepted.returncode == 0, accepted.stderr
+    assert [port["host_ip"] for port in yaml.safe_load(accepted.stdout)["services"]["head"]["ports"]] == ["127.0.0.1"]
+    assert refused.returncode and "RAY_AUTH_TOKEN" in refused.stderr
