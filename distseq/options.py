@@ -60,6 +60,9 @@ class RunOptions:
     learning_rate: Annotated[float | None, "Replaces the rate of the task's optimiser.", AtLeast(0)] = None
     clip_norm: Annotated[float, "Largest gradient norm; 0 turns clipping off.", AtLeast(0)] = 5.0
     precision: Annotated[Literal["float32", "float64", "bfloat16"], "bfloat16 is autocast."] = "float32"
+    compress_gradients: Annotated[
+        bool, "Send gradients as bfloat16: half the traffic, but runs on unlike worker counts then drift apart."
+    ] = False
     max_steps: Annotated[int | None, "Stop at this step, with a checkpoint. Changes no schedule.", AtLeast(1)] = None
     max_minutes: Annotated[float | None, "Stop after training this long, with a checkpoint.", AtLeast(0)] = None
     validate_every: Annotated[int | None, "Validate every so many steps as well as every epoch.", AtLeast(1)] = None

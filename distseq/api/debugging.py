@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,7 +68,7 @@ def replay(
     check_same(folder, setup.settings["identity"])
 
     def wind(worker: Worker) -> Replay:
-        loop = Loop(setup.job, worker, journal=None)
+        loop = Loop(setup.job, worker, journal=None, cleanup=ExitStack())  # a lone rank opens nothing
         loop.restore(Checkpoints(folder, worker.warn).latest(before=step))
         display.say(f"replaying from step {loop.progress.step + 1} to step {step}")
         steps = loop.steps()

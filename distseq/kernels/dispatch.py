@@ -12,13 +12,16 @@ from torch.autograd import forward_ad
 
 
 def can_compile(*tensors: Tensor) -> bool:
-    """True for ordinary CPU tensors when nothing is tracing or transforming them. Numba is not imported here."""
+    """Numba is not imported here."""
+    return is_eager(*tensors) and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0" and _has_numba()
+
+
+def is_eager(*tensors: Tensor) -> bool:
+    """True for ordinary CPU tensors when nothing is tracing or transforming them."""
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
         and forward_ad._current_level < 0
         and all(tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
-        and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
-        and _has_numba()
     )
 
 

@@ -2,122 +2,125 @@
 
 from __future__ import annotations
 
-import os
-import uuid
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from distseq.group import Group
+from distseq.training.buckets import Bucket, Lane, plan_buckets
+from distseq.training.neighbours import Neighbours
+from distseq.training.touched_rows import TouchedRows, find_tables
 
-SHARED_MEMORY = Path("/dev/shm")
+_CACHE_LINE = 64
 
 
 class Gradients:
-    """After the backward pass: `stage`, a collective, `exchange`, a collective, `norm`, `scale`.
+    """A step is `clear`, a `collecting` around each micro-batch, `sum`, then `scale`."""
 
-    The two collectives are the caller's, which has numbers of its own to sum. They order the use of shared memory.
-    """
-
-    def __init__(self, network: nn.Module, group: Group) -> None:
-        self.group = group
+    def __init__(self, network: nn.Module, group: Group, cleanup: ExitStack, *, compress: bool = False) -> None:
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        sparse = {module.weight for module in network.modules() if getattr(module, "sparse", False) is True}
-        self._sparse = [parameter for parameter in self.parameters if parameter in sparse]
-        dense = [parameter for parameter in self.parameters if parameter not in sparse]
-        types = dict.fromkeys(parameter.dtype for parameter in dense) if group.size > 1 else ()
-        self._buffers = [_Buffer([p for p in dense if p.dtype == dtype], group) for dtype in types]
-        self._loose = self._sparse if self._buffers else self.parameters
+        self.group, self._compress, self._shared_bytes = group, compress, 0
+        self._buckets: list[Bucket] = []
+        self._tables: list[TouchedRows] = []
+        self._sent, self._is_stale, self._used = 0, False, list[float]()
+        if group.size > 1:
+            self._lay_out(find_tables(network), cleanup)
 
     def clear(self) -> None:
+        self._is_stale = self._sent > 0  # the step starts again after running out of memory
         for parameter in self.parameters:
             parameter.grad = None
 
-    def stage(self) -> list[bool]:
-        """Returns which parameters this rank used."""
-        for buffer in self._buffers:
-            buffer.stage()
-        return [parameter.grad is not None for parameter in self.parameters]
+    @contextmanager
+    def collecting(self, *, is_last: bool) -> Iterator[None]:
+        """In a step's last micro-batch, each bucket leaves as soon as the backward pass has filled it."""
+        with ExitStack() as cleanup:
+            for table in self._tables:
+                cleanup.enter_context(table.looking_up())
+            if is_last and not isinstance(self.group, Neighbours):  # they have no idle core to overlap on
+                missing = [set(bucket.parameters) for bucket in self._buckets]
+                for place, bucket in enumerate(self._buckets):
+                    for parameter in bucket.parameters:
+                        hook = parameter.register_post_accumulate_grad_hook(partial(self._filled, missing, place))
+                        cleanup.callback(hook.remove)
+            yield
 
-    def exchange(self) -> None:
-        for buffer in self._buffers:
-            buffer.exchange()
-        for parameter in self._sparse:  # only the touched rows travel
-            mine = None if parameter.grad is None else parameter.grad.to_sparse(1).coalesce().cpu()
-            if parts := [part for part in self.group.gather(mine) if part is not None]:
-                parameter.grad = sum(parts[1:], parts[0]).coalesce().to(parameter.device)
+    def sum(self, numbers: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+        """Also sums the caller's float64 `numbers` on the host, and its `totals`, to which the norm is appended."""
+        for bucket in self._buckets[self._sent :]:
+            bucket.send()
+        if self._tables:
+            touched = self.group.gather([table.touched() for table in self._tables])
+            for table, by_rank in zip(self._tables, zip(*touched, strict=True), strict=True):
+                table.send(list(by_rank))
+        flags = [self._is_stale, *(parameter.grad is not None for parameter in self.parameters)]
+        header = self.group.sum(torch.cat([numbers, torch.tensor(flags, dtype=torch.float64)]))
+        is_stale, *self._used = header[len(numbers) :].tolist()
+        for bucket in self._buckets if is_stale else ():
+            bucket.lane.receive()
+            bucket.send()
+        self._sent, self._is_stale = 0, False
 
-    def norm(self) -> Tensor:
-        parts = [buffer.summed for buffer in self._buffers] + self._loose_values()
+        parts = [carrier.lane.receive() for carrier in self._carriers] if self._carriers else self._own_values()
         # dot accumulates in blocks, so it is faster than vector_norm on a CPU and no less exact.
         flats = [part.reshape(-1).to(torch.promote_types(part.dtype, torch.float32)) for part in parts]
-        squares = [torch.dot(part, part).double() for part in flats]
-        return torch.stack(squares).sum().sqrt() if squares else self.parameters[0].new_zeros((), dtype=torch.float64)
+        squares = sum((torch.dot(flat, flat).double() for flat in flats), totals.new_zeros(()))
+        totals = self.group.sum(torch.cat([totals, squares[None]]))
+        totals[-1].sqrt_()
+        return header[: len(numbers)], totals
 
-    def scale(self, factor: float, used: list[float]) -> None:
+    def scale(self, factor: float) -> None:
         """Leaves no gradient on a parameter that no rank used, so the optimiser does not touch it."""
-        for buffer in self._buffers:
-            buffer.publish(factor)
-        if values := self._loose_values():
+        for carrier in self._carriers:
+            carrier.publish(factor)
+        if not self._carriers and (values := self._own_values()):
             torch._foreach_mul_(values, factor)
-        for parameter, users in zip(self.parameters, used, strict=True):
+        for parameter, users in zip(self.parameters, self._used, strict=True):
             if not users:
                 parameter.grad = None
 
-    def _loose_values(self) -> list[Tensor]:
-        gradients = [parameter.grad for parameter in self._loose if parameter.grad is not None]
-        return [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+    @property
+    def _carriers(self) -> list[Bucket | TouchedRows]:
+        return [*self._buckets, *self._tables]
 
+    def _filled(self, missing: list[set[nn.Parameter]], place: int, parameter: nn.Parameter) -> None:
+        """Buckets leave in order, so that all ranks make the same calls whichever parameters they used."""
+        self._is_stale |= place < self._sent  # reentrant checkpointing can add to a gradient twice
+        missing[place].discard(parameter)
+        while self._sent < len(missing) and not missing[self._sent]:
+            self._buckets[self._sent].send()
+            self._sent += 1
 
-class _Buffer:
-    """The gradients of one dtype, end to end.
+    def _own_values(self) -> list[Tensor]:
+        values = []
+        for parameter in self.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+                values.append(parameter.grad._values())
+            elif parameter.grad is not None:
+                values.append(parameter.grad)
+        return values
 
-    CPU ranks on one machine add theirs up in shared memory, each a slice, at a fraction of the cost of sockets.
-    """
+    def _lay_out(self, tables: list[nn.Module], cleanup: ExitStack) -> None:
+        weights = [table.get_parameter("weight") for table in tables]
+        dense = [parameter for parameter in self.parameters if not any(parameter is weight for weight in weights)]
+        if all(parameter.is_cpu for parameter in self.parameters):
+            room = sum(parameter.nbytes + _CACHE_LINE for parameter in self.parameters) * (self.group.size + 1)
+            self.group = Neighbours.meet(self.group, room, cleanup) or self.group
+        buckets = plan_buckets(dense, is_overlapped=not isinstance(self.group, Neighbours))
+        self._buckets = [Bucket(parameters, self._lane(parameters)) for parameters in buckets]
+        self._tables = [TouchedRows(table, self._lane([weight])) for table, weight in zip(tables, weights, strict=True)]
 
-    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
-        self.parameters, self.group = parameters, group
-        sizes, first = [parameter.numel() for parameter in parameters], parameters[0]
-        self.shared = _shared_rows(group, sum(sizes), first.dtype) if first.is_cpu else None
-        self.mine = first.new_empty(sum(sizes)) if self.shared is None else self.shared[group.rank]
-        self.summed = self.mine if self.shared is None else self.shared[-1]
-        self.views = [part.view(p.shape) for part, p in zip(self.mine.split(sizes), parameters, strict=True)]
-
-    def stage(self) -> None:
-        for view, parameter in zip(self.views, self.parameters, strict=True):
-            view.zero_() if parameter.grad is None else view.copy_(parameter.grad.to_dense())
-
-    def exchange(self) -> None:
-        if self.shared is None:
-            self.group.sum(self.mine)
-            return
-        *parts, total = self.shared.tensor_split(self.group.size, dim=1)[self.group.rank]
-        torch.add(parts[0], parts[1], out=total)
-        for part in parts[2:]:
-            total += part
-
-    def publish(self, factor: float) -> None:
-        torch.mul(self.summed, factor, out=self.mine)
-        for view, parameter in zip(self.views, self.parameters, strict=True):
-            parameter.grad = view
-
-
-def _shared_rows(group: Group, size: int, dtype: torch.dtype) -> Tensor | None:
-    """[ranks + 1, size], mapped by every rank; None if they are on several machines or there is no room."""
-    path = group.broadcast(SHARED_MEMORY / f"distseq-{uuid.uuid4().hex}")
-    count, rows = (group.size + 1) * size, None
-    try:
-        with suppress(OSError):
-            if group.rank == 0 and SHARED_MEMORY.is_dir():
-                path.touch(0o600, exist_ok=False)
-                with path.open("r+b") as file:  # reserved now, since running out later would be a bus error
-                    os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)
-        group.barrier()
-        if path.exists() and path.stat().st_size == count * dtype.itemsize:
-            rows = torch.from_file(str(path), shared=True, size=count, dtype=dtype).view(-1, size)
-        return rows if all(group.gather(rows is not None)) else None
-    finally:
-        with suppress(OSError):
-            path.unlink()
+    def _lane(self, parameters: list[nn.Parameter]) -> Lane:
+        group, size = self.group, sum(parameter.numel() for parameter in parameters)
+        dtype = torch.bfloat16 if self._compress else parameters[0].dtype
+        if not isinstance(group, Neighbours):
+            return Lane(group, parameters[0].new_empty(size, dtype=dtype))
+        # Rows start on a cache line, as a fresh tensor does, so that kernels round alike on every rank.
+        start, row_bytes = self._shared_bytes, (size * dtype.itemsize // _CACHE_LINE + 1) * _CACHE_LINE
+        self._shared_bytes += (group.size + 1) * row_bytes
+        shared = group.memory[start : self._shared_bytes].view(dtype).view(group.size + 1, -1)[:, :size]
+        return Lane(group, shared[group.rank], shared)

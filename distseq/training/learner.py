@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -39,9 +40,9 @@ class Outcome:
 
 
 class Learner:
-    def __init__(self, runner: Runner, group: Group, options: RunOptions, horizon: Horizon) -> None:
+    def __init__(self, runner: Runner, group: Group, options: RunOptions, horizon: Horizon, cleanup: ExitStack) -> None:
         self.runner, self.task, self.group, self.options, self.horizon = runner, runner.task, group, options, horizon
-        self.gradients = Gradients(self.task.network, group)
+        self.gradients = Gradients(self.task.network, group, cleanup, compress=options.compress_gradients)
         self.optimizer = make_optimizer(self.task, options)
         self.scheduler = self.task.schedule(self.optimizer, horizon) if self.task.schedule else None
         # Else torch warns of a schedule stepped before its optimiser, as it is on a skipped first step or a resume.
@@ -76,44 +77,41 @@ class Learner:
             failure = error
 
         started = time.perf_counter()
-        flags = [failure is not None, *requests, *self.gradients.stage()]
-        header = self.group.sum(torch.cat([counts, torch.tensor(flags, dtype=torch.float64)]))
-        all_counts, [failures], agreed, used = (
-            part.tolist() for part in header.split([len(counts), 1, len(requests), len(self.gradients.parameters)])
-        )
+        flags = torch.tensor([failure is not None, *requests], dtype=torch.float64)
+        header, totals = self.gradients.sum(torch.cat([counts, flags]), totals)
+        all_counts, [failures], agreed = (part.tolist() for part in header.split([len(counts), 1, len(requests)]))
+        self.seconds_waiting += time.perf_counter() - started
         if failures:
             return Outcome(failure=failure or PeerFailed()), self.states
-        self.gradients.exchange()
-        self.group.sum(totals)
-        self.seconds_waiting += time.perf_counter() - started
 
         outcome = Outcome(requests=tuple(map(bool, agreed)))
         if any(all_counts):
-            *sums, norm = torch.cat([totals, self.gradients.norm()[None]]).tolist()
+            *sums, norm = totals.tolist()
             factor = 1 / all_counts[0] if weights is None else 1.0
             outcome.loss = sum(total / count for total, count in zip(sums, all_counts, strict=True) if count)
             outcome.gradient_norm = norm = norm * factor
             if not math.isfinite(outcome.loss + norm):
                 outcome.bad_rows = self._blame(step, number)
             else:
-                self.gradients.scale(factor * min(1, (self.options.clip_norm or math.inf) / (norm + 1e-6)), used)
+                self.gradients.scale(factor * min(1, (self.options.clip_norm or math.inf) / (norm + 1e-6)))
         return outcome, next_states
 
     def _backward(
-        self, number: int, weights: Tensor | None, totals: Tensor, parts: list[Batch]
+        self, number: int, weights: Tensor | None, totals: Tensor, parts: list[Batch], *, is_summed: bool = True
     ) -> tuple[Tensor, StreamStates]:
         self.gradients.clear()
         seed_generators(self.options.seed, number, self.group.rank, device=self.runner.device)
         next_states: StreamStates = {}
         for part in parts:
-            with (
-                keyed(self.task.network, seed=self.options.seed, step=number, rows=torch.from_numpy(part.rows)),
-                self.runner.computing(part, self.states, next_states) as inputs,
-            ):
-                target = self.task.targets_of(part, self.runner.device)
-                total = loss_total(self.task.criterion, self.task.model(inputs), target)
-            if total.requires_grad:
-                total.backward(torch.ones_like(total) if weights is None else weights.to(total))
+            with self.gradients.collecting(is_last=is_summed and part is parts[-1]):
+                with (
+                    keyed(self.task.network, seed=self.options.seed, step=number, rows=torch.from_numpy(part.rows)),
+                    self.runner.computing(part, self.states, next_states) as inputs,
+                ):
+                    target = self.task.targets_of(part, self.runner.device)
+                    total = loss_total(self.task.criterion, self.task.model(inputs), target)
+                if total.requires_grad:
+                    total.backward(torch.ones_like(total) if weights is None else weights.to(total))
             totals = totals + total.detach()
         return totals, next_states
 
@@ -122,7 +120,7 @@ class Learner:
         bad = []
         for place, row in enumerate(step.share.rows.tolist()):
             zero = torch.zeros(1, device=self.runner.device)
-            total, _ = self._backward(number, None, zero, [step.share[np.array([place])]])
+            total, _ = self._backward(number, None, zero, [step.share[np.array([place])]], is_summed=False)
             gradients = [parameter.grad for parameter in self.gradients.parameters if parameter.grad is not None]
             if not all(value.sum().isfinite() for value in [total, *gradients]):
                 bad.append(row)

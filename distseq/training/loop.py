@@ -26,7 +26,7 @@ def train_loop(job: Job, worker: Worker) -> tuple[str, Progress]:
     with ExitStack() as cleanup:
         keep, is_writer = job.options.keep_checkpoints, worker.group.rank == 0
         journal = Journal(job.run, cleanup, keep=keep, warn=worker.warn) if is_writer else None
-        loop = Loop(job, worker, journal)
+        loop = Loop(job, worker, journal, cleanup)
         loop.restore(worker.group.broadcast(journal and journal.take_resume_point()))
         return loop.run(), loop.progress
 
@@ -34,7 +34,7 @@ def train_loop(job: Job, worker: Worker) -> tuple[str, Progress]:
 class Loop:
     """Every rank runs this in step, and takes every decision from numbers that all ranks share."""
 
-    def __init__(self, job: Job, worker: Worker, journal: Journal | None) -> None:
+    def __init__(self, job: Job, worker: Worker, journal: Journal | None, cleanup: ExitStack) -> None:
         self.job, self.options, self.worker, self.group, self.journal = job, job.options, worker, worker.group, journal
         task, budget = job.task, job.options.batch_tokens
         self.runner = Runner(
@@ -45,7 +45,7 @@ class Loop:
             job.valid, self.group, batch_tokens=evaluation_budget(self.runner, budget)
         )
         self.horizon = Horizon(job.options.epochs, self.loader.steps_per_epoch)
-        self.learner = Learner(self.runner, self.group, job.options, self.horizon)
+        self.learner = Learner(self.runner, self.group, job.options, self.horizon, cleanup)
         self.progress = Progress()
         self.stop_reason: str | None = None
         self._saved_step, self._saved_at, self._seconds_loading = 0, time.monotonic(), 0.0

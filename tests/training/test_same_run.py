@@ -33,17 +33,6 @@ def test_criteria_and_optimizers(tmp_path, size, options):
     compare(tmp_path, size, train=toy.sentences(40), valid=toy.sentences(7, 1), **options)
 
 
-def test_sockets_give_the_same_run_as_shared_memory(tmp_path):
-    def without_shared_memory(job, worker):
-        distseq.training.gradients.SHARED_MEMORY /= "missing"
-        return train_loop(job, worker)
-
-    distseq.train(toy.task, train=toy.sentences(40), run=tmp_path / "one")
-    job = make_job(toy.task, train=toy.sentences(40), run=tmp_path / "many")
-    on_ranks(3, partial(without_shared_memory, job))
-    toy.assert_same_run(tmp_path / "one", tmp_path / "many")
-
-
 def test_the_update_is_the_gradient_of_torchs_own_mean(tmp_path):
     rows = [toy.sentence(["w0", "w1"]), toy.sentence(toy.WORDS[:10] * 20)]
     options = {"criterion": "weighted", "optimizer": "sgd", "schedule": "none", "dropout": 0.0, "batch_tokens": 202}
