@@ -40,7 +40,9 @@ class Node:
         cluster.cleanup.callback(self.kill)
         assert self._holder.stdout.readline()
         [self._first] = psutil.Process(self._holder.pid).children()
-        self.run("ip link set lo up")
+        # Or the cable would go with a killed node's network, and take the other node's address along.
+        cluster.cleanup.callback(os.close, os.open(f"/proc/{self._first.pid}/ns/net", os.O_RDONLY))
+        self.run("ip link set lo up && mount -t tmpfs tmpfs /dev/shm")
 
     def enter(self, *namespaces):
         user = [] if IS_ROOT else ["--user", "--preserve-credentials"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import secrets
 import signal
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from typing import Any
 
 import psutil
 import ray
+from ray._raylet import AuthenticationTokenLoader
 
 from distseq.cluster.discovery import cluster_address
 from distseq.errors import InputError, TrainingError
@@ -26,6 +28,7 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EMBEDDED_ENVIRONMENT = {
     EMBEDDED: "1",
+    "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on 127.0.0.1 on Linux too
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
@@ -68,7 +71,11 @@ def _join(address: str, cleanup: ExitStack) -> None:
 
 
 def _embed(cpus: int, cleanup: ExitStack) -> None:
-    cleanup.enter_context(environment(_EMBEDDED_ENVIRONMENT))
+    # A token of its own, so that nothing is written to the home folder. Ray remembers the one that it last read.
+    forget_token = AuthenticationTokenLoader.instance().reset_cache
+    cleanup.callback(forget_token)
+    cleanup.enter_context(environment(_EMBEDDED_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
+    forget_token()
     cleanup.callback(
         setattr, ray._private.ray_constants, "ENABLE_RAY_CLUSTER", ray._private.ray_constants.ENABLE_RAY_CLUSTER
     )
@@ -76,15 +83,10 @@ def _embed(cpus: int, cleanup: ExitStack) -> None:
     # A Ray head asks the cloud metadata addresses where it runs unless its home has this file.
     real_home, home = Path.home(), Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="distseq-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    if os.access(real_home, os.W_OK):  # Ray's token stays where later connections of this process look for it
-        (real_home / ".ray").mkdir(exist_ok=True)
-        (home / ".ray").symlink_to(real_home / ".ray")
     for_workers = {
         "HOME": str(real_home),
         "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path),
     }
-    if not os.access(real_home, os.W_OK) and "RAY_AUTH_TOKEN_PATH" not in os.environ:
-        for_workers["RAY_AUTH_TOKEN_PATH"] = str(home / ".ray" / "auth_token")
     others = set(psutil.Process().children())
     cleanup.callback(ray.shutdown)
     with environment({"HOME": str(home)}), warnings.catch_warnings(action="ignore", category=FutureWarning):

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from distseq.data.sources.conll import CONLLU_FIELDS, OTHER_LINES
 from distseq.data.sources.types import with_values
+from distseq.strict_json import finite
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?[0-9]*\.?[0-9]+")

@@ -61,9 +61,9 @@ def test_an_autoscaler_is_waited_for_only_while_it_can_help():
                     "max_workers": 1,
                 },
             },
-            "head_start_ray_commands": [],
-            "worker_start_ray_commands": [],
         }
+        stages = ["initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"]
+        config |= {f"{stage}_commands": [] for stage in stages} | {"file_mounts": {}, "cluster_synced_files": []}
         for name, text in {"provider.py": PROVIDER, "driver.py": DRIVER, "config.json": json.dumps(config)}.items():
             (cluster.folder / name).write_text(text)
         cluster.head.start_ray(

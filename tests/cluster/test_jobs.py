@@ -43,6 +43,7 @@ def task(data):
 
 def hold(record, model):
     if record.get("step") == {HELD_STEP}:
+        time.sleep(1)  # for the lines so far to reach the log
         (Path.home() / "reached").touch()
         while not (Path.home() / "released").exists():
             time.sleep(0.05)
