@@ -12,6 +12,7 @@ from distseq.storage import Location
 from distseq.training.checkpoints import Checkpoint, Checkpoints
 from distseq.training.lock import locked
 from distseq.training.logs import METRICS, TIMINGS, Log
+from distseq.training.tensorboard import MirroredLog
 
 
 class Journal:
@@ -24,8 +25,10 @@ class Journal:
         self._resume_point = self._checkpoints.latest()
         step = self._resume_point.progress.step if self._resume_point else 0
         self._checkpoints.remove_after(step)
-        self.metrics, self.timings = (Log(run / name, resumed_at=step) for name in (METRICS, TIMINGS))
         self._writer = cleanup.enter_context(ThreadPoolExecutor(1))
+        self.metrics = MirroredLog(run / METRICS, self._writer, resumed_at=step)
+        self.timings = Log(run / TIMINGS, resumed_at=step)
+        cleanup.callback(self.metrics.write_soon)  # a run that diverges ends with no checkpoint
         self._writing: Future[Any] | None = None
 
     def take_resume_point(self) -> Checkpoint | None:
