@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from distseq.errors import TrainingError as TrainingError
     from distseq.options import AtLeast as AtLeast
     from distseq.ragged import Ragged as Ragged
+    from distseq.reporting.page import report as report
     from distseq.training.metrics import Accuracy as Accuracy
     from distseq.training.metrics import ErrorRate as ErrorRate
     from distseq.training.metrics import ImpossibleRows as ImpossibleRows
@@ -61,6 +62,7 @@ _PUBLIC = {
     "errors": ["InputError", "TrainingError"],
     "options": ["AtLeast"],
     "ragged": ["Ragged"],
+    "reporting.page": ["report"],
     "training.metrics": [
         "Accuracy",
         "ErrorRate",

@@ -10,7 +10,7 @@ import pytest
 import distseq
 
 ROOT = Path(distseq.__file__).parent
-LAYERS = ["ragged", "kernels", "nn", "data", "training", "cluster", "api", "tasks", "cli"]
+LAYERS = ["ragged", "kernels", "nn", "data", "training", "cluster", "api", "reporting", "tasks", "cli"]
 SOURCES = [path for path in sorted(ROOT.rglob("*.py")) if path not in (ROOT / "__main__.py", ROOT / "__init__.py")]
 
 

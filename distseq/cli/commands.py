@@ -70,6 +70,14 @@ def generate(**values: Any) -> None:
     click.echo(distseq.generate(**given(values)))
 
 
+@command("run", *MODEL_FLAGS, config_flag(), *flags_of(ReadOptions))
+@click.option("--output", metavar="PATH", help="The HTML file to write. Unset: report.html in RUN.")
+@click.option("--data", metavar="PATH", help="Where to look for the worst rows. Unset: the run's validation data.")
+def report(**values: Any) -> None:
+    """Write one self-contained HTML page about a run or a sweep."""
+    print_json({"output": distseq.report(**given(values))})
+
+
 @command("data", config_flag(), *flags_of(ReadOptions))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
 def inspect(as_json: bool, **values: Any) -> None:
