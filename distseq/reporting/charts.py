@@ -11,7 +11,7 @@ import numpy as np
 from distseq.reporting.curves import Curve
 
 LEFT, RIGHT, TOP, BOTTOM = 50, 342, 10, 180  # of the plot, in a picture of 360 by 220
-_TICKS, _MOST_DOTS, _LABEL_LETTERS = 5, 40, 44
+_TICKS, _MOST_DOTS, _LABEL_LETTERS = 6, 40, 44
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Axis:
     @staticmethod
     def over(values: Iterable[float], pixels: tuple[int, int], *, log: bool = False, whole: bool = False) -> Axis:
         low, high = min(listed := list(values)), max(listed)
-        if log and 0 < 10 * low <= high:
-            powers = range(math.ceil(math.log10(low)), math.floor(math.log10(high)) + 1)
+        powers = range(math.ceil(math.log10(low)), math.floor(math.log10(high)) + 1) if log and low > 0 else range(0)
+        if len(powers) > 1:
             ticks = {10.0**power: _short(10.0**power) for power in powers[:: len(powers) // _TICKS + 1]}
             return Axis(math.log10(low), math.log10(high), pixels, ticks, is_log=True)
         if high - low <= max(1e-5 * abs(high), 1e-100):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,4 +61,7 @@ def model_parts(outline: dict[str, Any]) -> list[Part]:
 def _drawing(nodes: list[Part], structure: dict[str, Any]) -> Markup:
     """A DAG names its nodes by their classes, so empty classes of the same names stand in for them."""
     stand_ins = [type(node.kind.replace("\0", " "), (Module,), {})() for node in nodes]
-    return Markup(dag_views.svg(DAG.from_structure(stand_ins, **structure)))  # which escapes the names
+    svg = dag_views.svg(DAG.from_structure(stand_ins, **structure))  # which escapes the names
+    # On a narrow screen it shrinks by up to a third, and then scrolls.
+    scalable = r'\g<0> viewBox="0 0 \1 \2" style="min-width:calc(\1px * 2 / 3)"'
+    return Markup(re.sub(r'width="(\d+)" height="(\d+)"', scalable, svg, count=1))

@@ -61,16 +61,18 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals["plot"] = charts
-    environment.filters |= {"shown": _shown, "duration": _duration}
+    environment.filters |= {"exact": _exact, "shown": _shown, "duration": _duration}
     return environment
 
 
-def _shown(value: Any) -> str:
+def _exact(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_shown, value)) or "none"
-    if isinstance(value, bool | None):
-        return str(value).lower()
-    return f"{value:,}" if isinstance(value, int) else f"{value:.5g}" if isinstance(value, float) else str(value)
+        return ", ".join(map(_exact, value)) or "none"
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+def _shown(value: Any) -> str:
+    return f"{value:,}" if type(value) is int else f"{value:.5g}" if isinstance(value, float) else _exact(value)
 
 
 def _duration(seconds: float) -> str:
