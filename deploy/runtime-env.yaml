@@ -7,12 +7,15 @@ pip:
   - -c ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/constraints.txt
   - click
   - filelock
+  - jinja2
+  - markupsafe
   - numba
   - numpy
   - psutil
   - pyarrow
   - ray[train,tune,default,data]
   - safetensors
+  - tensorboardX
   - torch
   - tqdm
 config:
