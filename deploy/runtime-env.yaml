@@ -9,12 +9,15 @@ pip:
   - filelock
   - jinja2
   - markupsafe
+  - jinja2
+  - markupsafe
   - numba
   - numpy
   - psutil
   - pyarrow
   - ray[train,tune,default,data]
   - safetensors
+  - tensorboardX
   - tensorboardX
   - torch
   - tqdm

@@ -93,7 +93,7 @@ def set_up(
         micro_batch_tokens=arguments.resources.micro_batch_tokens,
         callbacks=callbacks,
     )
-    digests = {"train": corpus.digest, "valid": valid_corpus and valid_corpus.digest}
+    digests = {"train": corpus.digest, "valid": valid_corpus.digest if valid_corpus else None}
     settings = {
         "task": arguments.name,
         "task_options": arguments.task_options,

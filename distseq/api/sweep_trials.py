@@ -64,7 +64,8 @@ class Trials:
             attempt.finish(caught("training", self.engine.launch, attempt.function, attempt))
 
     def end(self, trial: Trial, status: str, error: Exception | None = None) -> None:
-        trial.status, trial.error = status, error and "\n".join([str(error), *getattr(error, "__notes__", [])])
+        trial.status = status
+        trial.error = None if error is None else "\n".join([str(error), *getattr(error, "__notes__", [])])
         self.folder.save(trial)
         if error:
             self.display.warn(f"trial {trial.number} failed: {summary(str(error))}")

@@ -70,7 +70,7 @@ def _parser(option: Option) -> Any:
     return {int: click.INT, float: click.FLOAT, bool: click.BOOL, str: click.STRING, Any: click.STRING}.get(kinds[0])
 
 
-class _Choice(click.Choice):  # type: ignore[type-arg]
+class _Choice(click.Choice):
     def get_invalid_choice_message(self, value: Any, ctx: click.Context | None) -> str:
         return f"{value!r}; {suggestion(str(value), map(str, self.choices))}"
 
@@ -79,7 +79,7 @@ class _Workers(click.ParamType):
     name = "N|MIN:MAX"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        counts = tuple(click.INT.convert(part, param, ctx) for part in str(value).split(":", 1))
+        counts = tuple(click.INT(part, param, ctx) for part in str(value).split(":", 1))
         return counts if len(counts) > 1 else counts[0]
 
 

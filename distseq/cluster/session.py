@@ -63,6 +63,8 @@ def connected(*, embedded_cpus: int) -> Iterator[None]:
 def _join(address: str, cleanup: ExitStack) -> None:
     if "://" in address:
         raise InputError(f"RAY_ADDRESS is {address}; run on a node of the cluster, or through `ray job submit`")
+    if not sys.stderr.isatty():  # Ray colours its news of lost nodes, even in a log file
+        cleanup.enter_context(environment({"RAY_COLOR_PREFIX": "0"}))
     cleanup.callback(ray.shutdown)
     try:
         ray.init(address, **_QUIET)

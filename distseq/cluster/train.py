@@ -151,7 +151,7 @@ def _work(config: dict[str, Any]) -> Any:
         warnings.catch_warnings(),
     ):
         worker = Worker(group, get_device(), sender)
-        warnings.showwarning = lambda message, *_: worker.warn(str(message))  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: worker.warn(str(message))
         if group.rank == 0:
             sender.send({"kind": "joined"})
         try:

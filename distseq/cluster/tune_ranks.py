@@ -110,7 +110,7 @@ def work(pickled: bytes, meeting: Meeting, rank: int, link: Any) -> Report:
             dist.init_process_group(backend, meeting.address, world_size=len(meeting.seats), rank=rank)
             cleanup.callback(dist.destroy_process_group)
         worker = Worker(Group.current(), device, link)
-        warnings.showwarning = lambda message, *_: worker.warn(str(message))  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: worker.warn(str(message))
         try:
             return Report(outcome=cloudpickle.loads(pickled)(worker))
         except PeerLost as error:

@@ -103,10 +103,10 @@ class Checkpoints:
             return Checkpoint.read(self.path(int(which)))
         if (last := self.latest()) is None:
             raise InputError(f"{self.folder.parent} has no checkpoint yet")
-        if which == "last" or (best := last.progress.best_step) in (None, last.progress.step):
+        if which == "last" or (best := last.progress.best_step) is None or best == last.progress.step:
             return last
         try:
-            return Checkpoint.read(self.path(best))  # type: ignore[arg-type]
+            return Checkpoint.read(self.path(best))
         except Damaged as damage:
             self._warn(f"{damage}; using the last checkpoint instead of the best")
             return last

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import Any
 
 from distseq.errors import InputError
@@ -26,9 +27,13 @@ class Journal:
         step = self._resume_point.progress.step if self._resume_point else 0
         self._checkpoints.remove_after(step)
         self._writer = cleanup.enter_context(ThreadPoolExecutor(1))
-        self.metrics = MirroredLog(run / METRICS, self._writer, resumed_at=step)
+        if find_spec("tensorboardX"):  # it comes with Ray, which a lone process can do without
+            mirrored = MirroredLog(run / METRICS, self._writer, resumed_at=step)
+            cleanup.callback(mirrored.write_soon)  # a run that diverges ends with no checkpoint
+            self.metrics: Log = mirrored
+        else:
+            self.metrics = Log(run / METRICS, resumed_at=step)
         self.timings = Log(run / TIMINGS, resumed_at=step)
-        cleanup.callback(self.metrics.write_soon)  # a run that diverges ends with no checkpoint
         self._writing: Future[Any] | None = None
 
     def take_resume_point(self) -> Checkpoint | None:

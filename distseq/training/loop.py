@@ -27,7 +27,7 @@ def train_loop(job: Job, worker: Worker) -> tuple[str, Progress]:
         keep, is_writer = job.options.keep_checkpoints, worker.group.rank == 0
         journal = Journal(job.run, cleanup, keep=keep, warn=worker.warn) if is_writer else None
         loop = Loop(job, worker, journal, cleanup)
-        loop.restore(worker.group.broadcast(journal and journal.take_resume_point()))
+        loop.restore(worker.group.broadcast(journal.take_resume_point() if journal else None))
         return loop.run(), loop.progress
 
 
@@ -163,7 +163,7 @@ class Loop:
             self.journal.metrics.add(record)
             self._tell("record", record=record)
             verdicts = [callback(record, self.job.task.model) is True for callback in self.job.callbacks]
-        if self.job.callbacks and self.group.broadcast(any(verdicts)):
+        if len(self.job.callbacks) > 0 and self.group.broadcast(any(verdicts)):
             self.stop_reason = "callback"
 
     def _save(self) -> None:

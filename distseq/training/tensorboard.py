@@ -1,4 +1,4 @@
-"""The metrics log, mirrored as TensorBoard events."""
+"""The metrics log, mirrored as TensorBoard events. tensorboardX is imported late, so the first step does not wait."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from distseq.storage import Location
-from distseq.training.events import bytes_up_to, scalars_event, start_event, version_event
 from distseq.training.logs import Log, step_of
 
 TENSORBOARD = "tensorboard"
@@ -53,6 +52,8 @@ class MirroredLog(Log):
     def _write(self) -> None:
         if not (queued := [self._queue.popleft() for _ in range(len(self._queue))]):
             return
+        from distseq.training.events import scalars_event, start_event, version_event
+
         events = b"".join(scalars_event(when, step_of(record), _scalars(record)) for when, record in queued)
         when, step = queued[0][0], step_of(queued[0][1])
         if self._events is None:
@@ -60,7 +61,7 @@ class MirroredLog(Log):
             events = start_event(when, step) + events
         if self._events is None or not self._folder.is_local:
             # TensorBoard reads the files whose names hold "tfevents", in the order of their names.
-            self._events = self._folder / f"tfevents-{step:010}-{time.time_ns()}"
+            self._events = self._folder / f"events.out.tfevents.{step:010}.{time.time_ns()}"
             events = version_event(when, step) + events
         if not self._folder.is_local:
             return self._events.write(events)
@@ -78,11 +79,13 @@ def _scalars(record: dict[str, Any]) -> dict[str, float]:
 def _wind_back(folder: Location, step: int) -> None:
     """Drops the events after `step`. A file is named by its first step, so at most one has to be cut."""
     for file in reversed(folder.children()):
-        if not (name := re.fullmatch(r"tfevents-(\d+)-\d+", file.name)):
+        if not (name := re.fullmatch(r"events\.out\.tfevents\.(\d+)\.\d+", file.name)):
             continue
         if int(name[1]) > step:
             file.delete()
             continue
+        from distseq.training.events import bytes_up_to
+
         content = file.read()
         if (kept := bytes_up_to(step, content)) < len(content):
             if file.is_local and not Path(file.path).is_symlink():

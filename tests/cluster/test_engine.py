@@ -36,7 +36,8 @@ def cluster():
     with connected(embedded_cpus=2), TemporaryDirectory() as folder:
         flags = f"--address {ray.get_runtime_context().gcs_address} --num-cpus 1 --object-store-memory 100000000"
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", *flags.split(), "--temp-dir", folder]
-        with Popen([*command, "--block"], stdout=DEVNULL) as node:
+        several_nodes = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        with Popen([*command, "--node-ip-address=127.0.0.3", "--block"], stdout=DEVNULL, env=several_nodes) as node:
             try:
                 while ray.cluster_resources().get("CPU", 0) < 3:
                     with pytest.raises(TimeoutExpired):

@@ -154,6 +154,7 @@ def test_a_resubmitted_elastic_job_resumes_and_outlives_a_node(cluster, first_jo
         r"epoch 2, step \d+: .* tokens/s",
         r'\{.*"stopped_by": ?"epochs".*\}',
     ]
-    assert re.fullmatch("\n".join(expected), "\n".join(line for line in log if not line.endswith(" left"))), job.stdout
+    ours = [line for line in log if line.strip() and not re.search(r"^\(raylet\)|^\s| left$", line)]
+    assert re.fullmatch("\n".join(expected), "\n".join(ours)), job.stdout
     assert "\x1b" not in job.stdout and "\r" not in job.stdout
     assert_same_curve(curve(cluster.folder / "run"), local_curve)

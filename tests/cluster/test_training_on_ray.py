@@ -19,7 +19,8 @@ DATA = {"train": toy.sentences(220), "valid": toy.sentences(7, 1), "device": "cp
 
 class TestOnOneRay:
     @pytest.fixture(autouse=True, scope="class")
-    def ray(self, private_cache):
+    @classmethod
+    def ray(cls, private_cache):
         from distseq.cluster.session import connected
 
         with connected(embedded_cpus=3):
@@ -77,9 +78,8 @@ def test_an_embedded_ray_is_private_and_quiet_and_ctrl_c_saves(tmp_path):
         "::ffff:127.0.0.1",
     }
     assert (driver.returncode, out) == (130, "")
-    assert all(
-        line.startswith(("training on 2 cpu workers", "epoch ", "stopped and saved")) for line in err.splitlines()
-    ), err
+    expected = "training on 2 cpu workers", "epoch ", "stopped and saved"
+    assert all(line.startswith(expected) for line in err.rstrip().splitlines()), err
     assert distseq.load(run, checkpoint="last").step == toy.steps(run)[-1]["step"]
     psutil.wait_procs(family[1:], timeout=2)
     assert not [process.cmdline() for process in family if is_alive(process)]

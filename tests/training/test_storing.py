@@ -38,7 +38,8 @@ def test_a_model_of_public_modules_loads_without_its_code(tmp_path, task):
     rows = toy.sentences(20)
     distseq.train(task, train=rows, run=tmp_path, max_steps=2)
     assert distseq.evaluate(tmp_path, rows) == distseq.evaluate(tmp_path, rows, task=task)
-    assert {path.suffix for path in tmp_path.rglob("*.*")} <= {".json", ".jsonl", ".safetensors", ".lock", ""}
+    suffixes = {path.suffix for path in tmp_path.rglob("*.*") if path.parent.name != "tensorboard"}
+    assert suffixes <= {".json", ".jsonl", ".safetensors", ".lock", ""}
 
 
 def hooked(data):

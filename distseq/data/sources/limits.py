@@ -60,7 +60,7 @@ def recut(tables: Iterable[pa.Table], sizes: Callable[[pa.Table], np.ndarray], b
     for table in filter(len, tables):
         ends = position + sizes(table).cumsum()
         start = 0
-        for last in np.flatnonzero(np.diff(ends // budget, prepend=position // budget)):
+        for last in np.flatnonzero(np.diff(ends // budget, prepend=position // budget)).tolist():
             yield pa.concat_tables([*held, table[start : last + 1]])
             held, start = [], last + 1
         if start < len(table):
