@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install develop demo test lint
+.PHONY: install develop demo test lint bench
 
 install: .venv/installed
 develop: .venv/developing
@@ -22,6 +22,9 @@ demo: install
 test: develop
 	$(BIN)/python -m compileall -q distseq
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile $(TESTS)
+
+bench: develop
+	$(BIN)/python benchmarks/run.py $(if $(DATA),--data $(DATA)) $(SUITES)
 
 lint: develop
 	$(BIN)/ruff check

@@ -27,6 +27,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # lengths stay on the host
+
 
 def index(items, min_count=1):
     """Token -> id; 0 is kept for unknown tokens."""
@@ -36,11 +38,11 @@ def index(items, min_count=1):
 
 def pad(rows):
     padded = pad_sequence([torch.as_tensor(r) for r in rows], batch_first=True)
-    return padded, torch.tensor([len(r) for r in rows])
+    return padded.to(DEVICE), torch.tensor([len(r) for r in rows])
 
 
 def mask_of(lengths, steps):
-    return torch.arange(steps) < lengths[:, None]
+    return (torch.arange(steps) < lengths[:, None]).to(DEVICE)
 
 
 def length_groups(rows, groups):
@@ -67,7 +69,7 @@ class BiRNN(nn.Module):
             return pad_packed_sequence(self.rnns[0](packed)[0], True, total_length=x.size(1))[0]
         t = torch.arange(x.size(1))
         mirrored = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)
-        order = (mirrored + x.size(1) * torch.arange(len(x))[:, None]).flatten()
+        order = (mirrored + x.size(1) * torch.arange(len(x))[:, None]).flatten().to(DEVICE)
 
         def flip(y):
             return y.flatten(0, 1).index_select(0, order).view_as(y)
@@ -188,7 +190,7 @@ class Documents(Rows):
 
     def collate(self, rows):
         sentences = length_groups([s for d, _ in rows for s in d], 4 if self.tuned else 1)
-        return sentences, torch.tensor([len(d) for d, _ in rows]), torch.tensor([y for _, y in rows])
+        return sentences, torch.tensor([len(d) for d, _ in rows]), torch.tensor([y for _, y in rows]).to(DEVICE)
 
     def encode(self, level, x, lengths):
         y = self.rnns[level](x, lengths)
@@ -216,7 +218,8 @@ class LanguageModel(nn.Module):
         )
         ids = index(train)
         self.streams, self.valid_streams = (
-            torch.tensor([ids[w] - 1 for w in s[: len(s) // 20 * 20]]).view(20, -1).t() for s in (train, valid)
+            torch.tensor([ids[w] - 1 for w in s[: len(s) // 20 * 20]], device=DEVICE).view(20, -1).t()
+            for s in (train, valid)
         )
         self.tokens, self.state = self.streams[1:].numel(), None
         self.words, self.rnn, self.out = nn.Embedding(len(ids), 200), nn.LSTM(200, 200, 2), nn.Linear(200, len(ids))
@@ -247,16 +250,17 @@ class LanguageModel(nn.Module):
 WORKLOADS = {"tagger": Tagger, "documents": Documents, "lm": LanguageModel}
 
 
-def train(config):
+def train(config, after_epoch=lambda model: None):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     tuned = config["recipe"] == "tuned"
-    wrapped = model = WORKLOADS[config["workload"]](tuned, Path(config["data"]))
+    wrapped = model = WORKLOADS[config["workload"]](tuned, Path(config["data"])).to(DEVICE)
     rank, world = 0, max(config["workers"], 1)
     if world > 1:
         rank = torch.distributed.get_rank()
         wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=tuned)
     optimizer, seconds = model.optimizer(), []
+    optimizer.param_groups[0]["lr"] = config.get("learning_rate", optimizer.defaults["lr"])
     for epoch in range(config["epochs"]):
         batches = model.batches(epoch, rank, world)
         if world > 1:
@@ -267,7 +271,9 @@ def train(config):
             wrapped(batch).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 5.0, foreach=tuned or None)
             optimizer.step()
+        next(model.parameters()).view(-1)[0].item()  # a card has only queued the steps so far
         seconds.append(time.perf_counter() - start)
+        after_epoch(model)
     with torch.no_grad():
         return {"tokens_per_second": round(model.tokens / min(seconds)), **model.eval().validate()}
 
@@ -290,8 +296,11 @@ def main():
         from distseq.cluster.session import connected
 
         with connected(embedded_cpus=config["workers"]), tempfile.TemporaryDirectory() as storage:
-            scaling, run = ScalingConfig(num_workers=config["workers"]), RunConfig(storage_path=storage)
-            trainer = TorchTrainer(train, train_loop_config=config, scaling_config=scaling, run_config=run)
+            scaling = ScalingConfig(num_workers=config["workers"], use_gpu=DEVICE == "cuda")
+            run = RunConfig(storage_path=storage)
+            trainer = TorchTrainer(
+                lambda config: train(config), train_loop_config=config, scaling_config=scaling, run_config=run
+            )
             result = trainer.fit().return_value
     print(json.dumps(result))
 

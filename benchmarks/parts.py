@@ -1,25 +1,37 @@
-"""Times each module, forward and backward, beside the plain PyTorch way, and prints how many times faster it is."""
+"""Each module, forward and backward, beside the plain PyTorch way."""
 
-import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import accumulate
 
 import parts_kernels
 import parts_modules
 import torch
-from timing import measure
+from timing import DEVICE, Row
+
+LEAST_RATIO = 0.9
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--widths", action="store_true", help="sweep over batch sizes, lengths and widths")
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
-    print("| Part | Against | Ratio |\n|---|---|---|")
-    for parts in (parts_kernels, parts_modules):
-        for comparison in parts.width_comparisons() if options.widths else parts.comparisons():
-            print(f"| {comparison.name} | {comparison.against} | {measure(comparison):.2f}x |", flush=True)
+def rows() -> Iterator[Row]:
+    for comparison in (*parts_kernels.comparisons(), *parts_modules.comparisons()):
+        yield (comparison if DEVICE.type == "cpu" else replace(comparison, floor=None)).measure(seconds=4)
+    layer = parts_kernels.output_layer(2048, 200)
+    ours, theirs = peak_bytes(layer.ours), peak_bytes(layer.theirs)
+    yield Row("The output layer's peak memory", layer.against, theirs / ours, 4, f"{ours / 2**20:.0f} MiB")
 
 
-if __name__ == "__main__":
-    main()
+def width_rows() -> Iterator[Row]:
+    for threads in (1, 2) if DEVICE.type == "cpu" else (1,):
+        torch.set_num_threads(threads)
+        for parts in (parts_kernels, parts_modules):
+            for comparison in parts.width_comparisons():
+                name = f"{comparison.name}, {threads} thread{'s' * (threads > 1)}"
+                yield replace(comparison, name=name, floor=LEAST_RATIO).measure(seconds=0.5)
+
+
+def peak_bytes(function: Callable[[], object]) -> int:
+    """The most that torch's allocator holds at once during a call, beyond what it held before."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
-from timing import Comparison
+from timing import DEVICE, Comparison
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torchcrf import CRF as PaddedCRF
@@ -38,10 +38,10 @@ def training_step(module: torch.nn.Module, x: Tensor, run: Callable[[], Tensor])
 
 
 def recurrent(kind: type[LSTM | GRU], rows: int, length: int, width: int, *, is_dense: bool) -> Comparison:
-    ours = kind(width, width, bidirectional=True)
-    theirs = getattr(torch.nn, kind.__name__)(width, width, bidirectional=True, batch_first=True)
+    ours = kind(width, width, bidirectional=True).to(DEVICE)
+    theirs = getattr(torch.nn, kind.__name__)(width, width, bidirectional=True, batch_first=True, device=DEVICE)
     lengths = torch.full((rows,), length) if is_dense else skewed_lengths(rows, length)
-    flat = torch.randn(int(lengths.sum()), width)
+    flat = torch.randn(int(lengths.sum()), width, device=DEVICE)
     padded = Ragged(flat, lengths).to_padded()
 
     def packed() -> Tensor:
@@ -53,35 +53,46 @@ def recurrent(kind: type[LSTM | GRU], rows: int, length: int, width: int, *, is_
         "torch's, dense" if is_dense else "torch's, packed",
         training_step(ours, flat, lambda: ours(Ragged(flat, lengths)).values),
         training_step(theirs, padded, (lambda: theirs(padded)[0]) if is_dense else packed),
+        0.9 if is_dense else 3,
     )
 
 
 def crf(rows: int, length: int, size: int) -> Iterator[Comparison]:
-    ours, theirs, lengths = CRF(size), PaddedCRF(size, batch_first=True), skewed_lengths(rows, length)
-    flat, tags = torch.randn(int(lengths.sum()), size), torch.randint(size, (int(lengths.sum()),))
+    ours, theirs, lengths = (
+        CRF(size).to(DEVICE),
+        PaddedCRF(size, batch_first=True).to(DEVICE),
+        skewed_lengths(rows, length),
+    )
+    flat = torch.randn(int(lengths.sum()), size, device=DEVICE)
+    tags = torch.randint(size, (len(flat),), device=DEVICE)
     padded, padded_tags = Ragged(flat, lengths).to_padded(), Ragged(tags, lengths).to_padded(0)
-    mask, sizes = torch.arange(padded.size(1)) < lengths[:, None], f"{rows} rows of about {length}, {size} tags"
+    mask = (torch.arange(padded.size(1)) < lengths[:, None]).to(DEVICE)
+    sizes = f"{rows} rows of about {length}, {size} tags"
     yield Comparison(
         f"CRF loss, {sizes}",
         "pytorch-crf",
         training_step(ours, flat, lambda: ours(emissions := Ragged(flat, lengths), emissions.with_values(tags))),
         training_step(theirs, padded, lambda: theirs(padded, padded_tags, mask)),
+        10,
     )
     yield Comparison(
         f"CRF decoding, {sizes}",
         "pytorch-crf",
         torch.no_grad()(lambda: ours.decode(Ragged(flat, lengths))),
         torch.no_grad()(lambda: theirs.decode(padded, mask)),
+        10,
     )
 
 
 def output_layer(tokens: int, width: int, classes: int = 10_000) -> Comparison:
-    layer, x, labels = LinearCrossEntropy(width, classes), torch.randn(tokens, width), torch.randint(classes, (tokens,))
+    layer, x = LinearCrossEntropy(width, classes).to(DEVICE), torch.randn(tokens, width, device=DEVICE)
+    labels = torch.randint(classes, (tokens,), device=DEVICE)
     return Comparison(
         f"Output layer and loss, {tokens} tokens, width {width}, {classes} classes",
         "linear, then cross-entropy",
         training_step(layer, x, lambda: layer(x, labels)),
         training_step(layer, x, lambda: F.cross_entropy(F.linear(x, layer.weight, layer.bias), labels)),
+        2,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 
 import torch
-from timing import Comparison
+from timing import DEVICE, Comparison
 from torch import Tensor
 from torch.nn import CrossEntropyLoss, Linear, Module, ModuleList, Sequential, Tanh
 from torch.nn.utils.rnn import pad_sequence
@@ -19,21 +19,21 @@ def skewed_lengths(rows: int, longest: int) -> Tensor:
 
 
 def with_backward(module: Module, forward: Callable[[], Tensor], *inputs: Tensor) -> Callable[[], object]:
-    leaves = [*inputs, *module.parameters()]
+    leaves = [*inputs, *module.to(DEVICE).parameters()]
     return lambda: torch.autograd.grad(forward().sum(), leaves)
 
 
 def both_forms(rows: int, longest: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """Flat values, the same values padded, and the lengths. Each side builds its own masks and indices, timed."""
     lengths = skewed_lengths(rows, longest)
-    values = torch.randn(int(lengths.sum()), width)
+    values = torch.randn(int(lengths.sum()), width, device=DEVICE)
     padded = Ragged(values, lengths).to_padded()
     return values.requires_grad_(), padded.requires_grad_(), lengths
 
 
 def sequencer_criterion(rows: int = 32, longest: int = 100, width: int = 32) -> Comparison:
     values, padded, lengths = both_forms(rows, longest, width)
-    labels = Ragged(torch.randint(width, (len(values),)), lengths)
+    labels = Ragged(torch.randint(width, (len(values),), device=DEVICE), lengths)
     steps = padded.detach().transpose(0, 1).contiguous().requires_grad_()
     step_labels = labels.to_padded(-100).t().contiguous()
     ours, inner = nn.SequencerCriterion(CrossEntropyLoss()), CrossEntropyLoss(reduction="sum")
@@ -46,11 +46,13 @@ def sequencer_criterion(rows: int = 32, longest: int = 100, width: int = 32) -> 
         "a loop over steps",
         with_backward(ours, lambda: ours(labels.with_values(values), labels), values),
         with_backward(inner, loop, steps),
+        8,
     )
 
 
 def map_table(rows: int = 64, longest: int = 16, width: int = 32) -> Comparison:
-    table = [torch.randn(length, width, requires_grad=True) for length in skewed_lengths(rows, longest).tolist()]
+    lengths = skewed_lengths(rows, longest).tolist()
+    table = [torch.randn(length, width, requires_grad=True, device=DEVICE) for length in lengths]
     module = Sequential(Linear(width, width), Tanh())
     ours = nn.MapTable(module)
     return Comparison(
@@ -58,25 +60,27 @@ def map_table(rows: int = 64, longest: int = 16, width: int = 32) -> Comparison:
         "a loop",
         with_backward(module, lambda: torch.cat(ours(table)), *table),
         with_backward(module, lambda: torch.cat([module(entry) for entry in table]), *table),
+        3,
     )
 
 
 def map_reduce(rows: int = 64, longest: int = 200, width: int = 128) -> Comparison:
     lengths = skewed_lengths(rows, longest)
-    values = torch.randn(int(lengths.sum()), width)
+    values = torch.randn(int(lengths.sum()), width, device=DEVICE)
     mapper = Sequential(Linear(width, width), Tanh())
     ours = nn.MapReduce(mapper, "mean")
 
     def masked() -> Tensor:
         padded = pad_sequence(values.split(lengths.tolist()), batch_first=True)
-        mask = torch.arange(longest) < lengths[:, None]
-        return (mapper(padded) * mask[..., None]).sum(1) / lengths[:, None]
+        counts = lengths.to(DEVICE)[:, None]
+        return (mapper(padded) * (torch.arange(longest, device=DEVICE) < counts)[..., None]).sum(1) / counts
 
     return Comparison(
         "MapReduce",
         "pad, map, mask, reduce",
         with_backward(mapper, lambda: ours(Ragged(values, lengths))),
         with_backward(mapper, masked),
+        3,
     )
 
 
@@ -88,18 +92,19 @@ def transformer(rows: int = 32, longest: int = 100, width: int = 128) -> Compari
     ours.load_state_dict(theirs.state_dict())
 
     def masked() -> Tensor:
-        return theirs(padded, src_key_padding_mask=torch.arange(longest) >= lengths[:, None])
+        return theirs(padded, src_key_padding_mask=(torch.arange(longest) >= lengths[:, None]).to(DEVICE))
 
     return Comparison(
         "TransformerEncoder",
         "torch's, padded and masked",
         with_backward(ours, lambda: ours(Ragged(values, lengths)).values, values),
         with_backward(theirs, masked, padded),
+        2,
     )
 
 
 def dag(rows: int = 32, longest: int = 1, width: int = 32) -> Comparison:
-    x = torch.randn(int(skewed_lengths(rows, longest).sum()), width, requires_grad=True)
+    x = torch.randn(int(skewed_lengths(rows, longest).sum()), width, requires_grad=True, device=DEVICE)
     layers = ModuleList(layer for _ in range(25) for layer in (Linear(width, width), Tanh()))
     graph = nn.DAG().connect(*layers).set_input(layers[0]).set_output(layers[-1])
 
@@ -114,6 +119,7 @@ def dag(rows: int = 32, longest: int = 1, width: int = 32) -> Comparison:
         "the same forward by hand",
         with_backward(layers, lambda: graph(x), x),
         with_backward(layers, by_hand, x),
+        0.95,
     )
 
 

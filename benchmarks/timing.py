@@ -1,9 +1,36 @@
-"""Side-by-side timing of two ways to do one job."""
+"""Side-by-side timing of two ways to do one job, and the rows of the table that reports it."""
 
+import json
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    against: str
+    ratio: float  # above 1 where distseq is ahead
+    floor: float | None = None
+    detail: str = ""
+
+    @property
+    def is_missed(self) -> bool:
+        return self.floor is not None and self.ratio < self.floor
+
+    def __str__(self) -> str:
+        floor = "" if self.floor is None else f"{self.floor:.3g}x{' MISSED' * self.is_missed}"
+        return f"| {self.name} | {self.against} | {self.ratio:.2f}x | {floor} | {self.detail} |"
 
 
 @dataclass(frozen=True)
@@ -12,25 +39,32 @@ class Comparison:
     against: str
     ours: Callable[[], object]
     theirs: Callable[[], object]
+    floor: float | None = None
+
+    def measure(self, seconds: float = 2.0) -> Row:
+        """The median over interleaved rounds, so that both sides meet the same noise."""
+        self.ours(), self.theirs()  # compile and warm up
+        calls = [max(1, int(seconds / 40 / _timed(side, 1))) for side in (self.ours, self.theirs)]
+        rounds: list[tuple[float, float]] = []
+        deadline = time.perf_counter() + seconds
+        while len(rounds) < 3 or time.perf_counter() < deadline:
+            rounds.append((_timed(self.ours, calls[0]), _timed(self.theirs, calls[1])))
+        ratio, ours = statistics.median(b / a for a, b in rounds), statistics.median(a for a, _ in rounds)
+        return Row(
+            self.name, self.against, ratio, self.floor, f"{ours:.2f} s" if ours > 0.5 else f"{1e3 * ours:.3g} ms"
+        )
 
 
-def measure(comparison: Comparison, seconds: float = 1.0, clock: Callable[[], float] = time.perf_counter) -> float:
-    """How many times faster ours is: the median over interleaved rounds, so that both sides meet the same noise.
+def _timed(function: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
 
-    On a busy machine, use one thread and `clock=time.process_time`.
-    """
 
-    def timed(function: Callable[[], object], calls: int) -> float:
-        start = clock()
-        for _ in range(calls):
-            function()
-        return max(clock() - start, 1e-9) / calls
-
-    comparison.ours(), comparison.theirs()  # compile and warm up
-    calls = [max(1, int(seconds / 40 / timed(side, 1))) for side in (comparison.ours, comparison.theirs)]
-    ratios: list[float] = []
-    deadline = clock() + seconds
-    while len(ratios) < 3 or clock() < deadline:
-        ours = timed(comparison.ours, calls[0])
-        ratios.append(timed(comparison.theirs, calls[1]) / ours)
-    return statistics.median(ratios)
+def output_of(script: str, *arguments: object) -> Any:
+    """The JSON on the last line that a script of this repository prints."""
+    command = [sys.executable, str(ROOT / script), *map(str, arguments)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])

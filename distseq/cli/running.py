@@ -8,10 +8,12 @@ from typing import Any
 import click
 
 from distseq.errors import InputError, TrainingError
+from distseq.startup import defer_full_collections
 from distseq.strict_json import to_json
 
 
 def run_command(command: click.Command, name: str | None = None) -> None:
+    defer_full_collections()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         command.main(prog_name=name, standalone_mode=False, max_content_width=120)

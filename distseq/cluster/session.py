@@ -89,11 +89,12 @@ def _embed(cpus: int, cleanup: ExitStack) -> None:
         "HOME": str(real_home),
         "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path),
     }
+    for_job = {"env_vars": for_workers, "worker_process_setup_hook": "distseq.startup.defer_full_collections"}
     others = set(psutil.Process().children())
     cleanup.callback(ray.shutdown)
     with environment({"HOME": str(home)}), warnings.catch_warnings(action="ignore", category=FutureWarning):
         try:
-            ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env={"env_vars": for_workers}, **_QUIET)
+            ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env=for_job, **_QUIET)
         except Exception as error:  # Ray raises a bare Exception when it times out on a busy machine
             raise TrainingError(f"Ray could not start: {error} --workers 0 runs without it") from error
     cleanup.callback(_stop_embedded, set(psutil.Process().children()) - others)

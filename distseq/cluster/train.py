@@ -10,26 +10,27 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import ray
 import ray.train
+import torch
 from ray import cloudpickle
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
-from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
-from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distseq.cluster.capacity import GRACE_SECONDS, Request
+from distseq.cluster.controller import FixedCluster, Introduction, LoopbackConfig, NoDatasets
 from distseq.cluster.failures import Failure
 from distseq.cluster.mailbox import POLL_SECONDS, Echo, Mailbox, Sender
 from distseq.cluster.session import environment, is_embedded
 from distseq.errors import InputError, TrainingError
 from distseq.group import Group, PeerLost
 from distseq.storage import Location
+from distseq.training.engine import tune_process
+from distseq.training.job import Worker
+from distseq.training.learner import PeerFailed
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ def launch(function: Callable[[Any], T], link: Any, request: Request, scratch: L
                 "mailbox": mailbox,
                 "cpus": request.cpus,
             },
-            torch_config=_LoopbackConfig(backend, folder=rendezvous) if is_embedded() else TorchConfig(backend),
+            torch_config=LoopbackConfig(backend, rendezvous) if is_embedded() else TorchConfig(backend),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=request.most if request.fewest == request.most else (request.fewest, request.most),
                 use_gpu=request.use_gpu,
@@ -60,7 +61,7 @@ def launch(function: Callable[[Any], T], link: Any, request: Request, scratch: L
                 storage_path=records.parent.path,
                 storage_filesystem=records.filesystem,
                 failure_config=ray.train.FailureConfig(max_failures=max_restarts),
-                callbacks=[_Introduction(mailbox)],
+                callbacks=[Introduction(mailbox)],
             ),
         )
         logging.getLogger("ray.train").setLevel(logging.ERROR)
@@ -137,12 +138,9 @@ def _settle(future: Future[Any], function: Callable[[], Any]) -> None:
 
 
 def _work(config: dict[str, Any]) -> Any:
-    # Imported here because Ray Train's controller loads this module too, and needs none of them.
-    from distseq.training.engine import tune_process
-    from distseq.training.job import Worker
-    from distseq.training.learner import PeerFailed
-
-    group = Group.current()
+    group, device = Group.current(), get_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     tune_process(config["cpus"])
     with (
         closing(Sender(config["mailbox"], group.rank)) as sender,
@@ -150,7 +148,7 @@ def _work(config: dict[str, Any]) -> Any:
         redirect_stderr(Echo(sender, "stderr", group.rank)),
         warnings.catch_warnings(),
     ):
-        worker = Worker(group, get_device(), sender)
+        worker = Worker(group, device, sender)
         warnings.showwarning = lambda message, *_: worker.warn(str(message))
         if group.rank == 0:
             sender.send({"kind": "joined"})
@@ -172,41 +170,9 @@ class _Trainer(TorchTrainer):
         """
         unneeded = {"DatasetsCallback", "PlacementGroupCleanerCallback"} if is_embedded() else {"DatasetsCallback"}
         usual = super()._create_default_callbacks()
-        return [_NoDatasets(), *(callback for callback in usual if type(callback).__name__ not in unneeded)]
+        return [NoDatasets(), *(callback for callback in usual if type(callback).__name__ not in unneeded)]
 
-
-class _NoDatasets(WorkerGroupCallback):
-    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
-        return {"dataset_shard_provider": [None] * len(workers)}
-
-
-class _Introduction(ControllerCallback):
-    """Hands the driver the controller, since fit() offers no other way to abort a run."""
-
-    def __init__(self, mailbox: Any) -> None:
-        self.mailbox = mailbox
-
-    def after_controller_start(self, train_run_context: Any) -> None:
-        # As bytes, or the mailbox would spend seconds importing Ray Train.
-        actor = cloudpickle.dumps(ray.get_runtime_context().current_actor)
-        self.mailbox.post.remote([{"kind": "controller", "actor": actor}])
-
-
-class _LoopbackBackend(_TorchBackend):
-    """The ranks meet in a file, because torch's TCP store listens on every interface."""
-
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        meeting, size = Path(backend_config.folder, uuid.uuid4().hex).as_uri(), len(worker_group)
-        worker_group.execute(_set_torch_distributed_env_vars)
-        start = worker_group.execute_single_async
-        backend = backend_config.backend
-        ray.get([start(rank, _setup_torch_process_group, backend, rank, size, meeting) for rank in range(size)])
-
-
-@dataclass
-class _LoopbackConfig(TorchConfig):
-    folder: str = ""
-
-    @property
-    def backend_cls(self) -> type[_TorchBackend]:
-        return _LoopbackBackend
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        if is_embedded() and isinstance(self.scaling_config.num_workers, int):
+            arguments["scaling_policy"] = FixedCluster(self.scaling_config)
+        return super()._initialize_and_run_controller(**arguments)

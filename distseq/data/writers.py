@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from distseq.data import text_output
+from distseq.data import conll_output, text_output
 from distseq.data.sources.files import COMPRESSIONS, format_and_compression
 from distseq.errors import InputError
 from distseq.storage import Location
@@ -75,7 +75,7 @@ def _format(location: Location) -> tuple[str, str | None]:
 def _writing(location: Location) -> Iterator[None]:
     try:
         yield
-    except (OSError, pa.ArrowException, text_output.UnwritableError) as error:
+    except (OSError, pa.ArrowException, conll_output.UnwritableError) as error:
         cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
         raise InputError(f"cannot write {location}: {cause}") from None
 
@@ -137,6 +137,6 @@ _WRITERS: dict[str, Any] = {
     "jsonl": partial(_text, text_output.jsonl),
     "csv": partial(_text, partial(text_output.delimited, delimiter=",")),
     "tsv": partial(_text, partial(text_output.delimited, delimiter="\t")),
-    "conllu": partial(_text, text_output.conllu),
-    "conll": partial(_text, text_output.conll),
+    "conllu": partial(_text, conll_output.conllu),
+    "conll": partial(_text, conll_output.conll),
 }

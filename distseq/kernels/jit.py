@@ -15,6 +15,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
@@ -37,6 +38,7 @@ class Kernel:
 
     def __init__(self, function: Callable[[Any], None], fields: str) -> None:
         self.function, self.fields = function, fields.split()
+        self._code: Any = None  # keeps the machine code alive
         self._pack = struct.Struct(f"{len(self.fields) + 3}q").pack
 
     def __call__(self, threads: int = 1, **arguments: Tensor | np.ndarray | int | None) -> None:
@@ -45,12 +47,12 @@ class Kernel:
         ]
         if threads > 1 and (openmp := _openmp()):
             parallel, team = openmp
-            parallel(ctypes.c_void_p(self.compiled.address), self._pack(*numbers, *team), threads, 0)
+            parallel(ctypes.c_void_p(self.address), self._pack(*numbers, *team), threads, 0)
         else:
             self._entry(self._pack(*numbers, 0, 0, 0))
 
     @cached_property
-    def compiled(self) -> Any:
+    def address(self) -> int:
         names = [*self.fields, "thread_number", "thread_count", "barrier"]
         signature = types.void(numba.from_dtype(np.dtype([(name, np.int64) for name in names])))
         # Numba's cache watches only the function's own file, and workers on unlike CPUs may share one folder.
@@ -58,13 +60,18 @@ class Kernel:
         digest = hashlib.sha256(repr(TARGET).encode() + b"".join(source.read_bytes() for source in sources))
         self.function.__qualname__ = f"{self.function.__name__}_{digest.hexdigest()[:12]}"
         try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(self.function)
+            # Numba's own look-up first loads its whole compiler, and SciPy, which takes a third of a second.
+            self._code = FunctionCache(self.function)._load_overload(signature, cpu_target.target_context)
+            if self._code is not None:
+                return int(self._code.library.get_pointer_to_function(self._code.fndesc.llvm_cfunc_wrapper_name))
+            self._code = numba.cfunc(signature, cache=True, **_OPTIONS)(self.function)
         except (RuntimeError, OSError):  # no folder can be written
-            return numba.cfunc(signature, **_OPTIONS)(self.function)
+            self._code = numba.cfunc(signature, **_OPTIONS)(self.function)
+        return int(self._code.address)
 
     @cached_property
     def _entry(self) -> Any:
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.compiled.address)
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
 
 def kernel(fields: str) -> Callable[[Callable[[Any], None]], Kernel]:

@@ -1,33 +1,53 @@
-"""A compiled product of a tall matrix with a weight, on one thread. Only the weight is packed."""
+"""A compiled matrix product that reads either operand transposed, and needs no set-up for a new shape."""
 
 from typing import Any
 
-from distseq.kernels.jit import kernel, private
-from distseq.kernels.simd import BYTES, LANES, multiply_panel, pack, pack_transposed
+from distseq.kernels.jit import kernel, my_share, private, subroutine
+from distseq.kernels.simd import BYTES, LANES, TILE_ROWS, multiply_panel, pack, pack_transposed
 
-# A packed block of the weight, BLOCK by BLOCK, stays in the level 2 cache while all rows pass by.
-BLOCK, _ROWS = 256, 48
+# A packed block of each operand, BLOCK by BLOCK, stays in the level 2 cache.
+BLOCK, _ROWS = 256, 8 * TILE_ROWS
 
 
-@kernel("rows depth columns a b is_transposed c is_added room")
+@subroutine
+def _multiply_block(job: Any, rows: Any, columns: Any, k: int, depth: int, room: int) -> None:
+    """Adds one stretch of the inner axis to c[rows, columns], which are (first, count). `room` holds b's block."""
+    a_room, group = room + BYTES * BLOCK * BLOCK, LANES if job.a_is_transposed else _ROWS
+    if job.a_is_transposed:
+        pack(a_room, job.a + BYTES * (k * job.rows + rows[0]), job.rows, depth, rows[1])
+    for row in range(0, rows[1], group):
+        a = job.a + BYTES * ((rows[0] + row) * job.depth + k), job.depth, 1
+        if job.a_is_transposed:
+            a = a_room + BYTES * row * depth, 1, LANES
+        for column in range(0, columns[1], LANES):
+            c = job.c + BYTES * ((rows[0] + row) * job.columns + columns[0] + column), job.columns
+            panel = room + BYTES * column * depth, LANES
+            multiply_panel(c, min(group, rows[1] - row), columns[1] - column, job.is_added or k > 0, a, depth, panel)
+
+
+@kernel("rows depth columns a a_is_transposed b b_is_transposed c is_added room slots")
 def product(job: Any) -> None:
-    """Sets c [rows, columns] to a @ b, or adds that. All are contiguous, but for b if it `is_transposed`."""
+    """Sets c [rows, columns] to a @ b, or adds that. `room` is [slots, 2, BLOCK, BLOCK].
+
+    Threads share the longer axis of c, so no sum depends on how many there are.
+    """
     job = private(job)
+    room = job.room + BYTES * 2 * BLOCK * BLOCK * my_share(job, job.slots)[0]
+    by_rows = job.rows >= job.columns
+    first, last = my_share(job, (max(job.rows, job.columns) + LANES - 1) // LANES)
+    top, bottom = (first * LANES, min(last * LANES, job.rows)) if by_rows else (0, job.rows)
+    left, right = (0, job.columns) if by_rows else (first * LANES, min(last * LANES, job.columns))
     parts = (job.depth + BLOCK - 1) // BLOCK
-    for part in range(parts):
-        k = job.depth * part // parts
-        depth = job.depth * (part + 1) // parts - k
-        for first in range(0, job.columns, BLOCK):
-            columns = min(BLOCK, job.columns - first)
-            if job.is_transposed:
+    for start in range(left, right, BLOCK):
+        columns = min(BLOCK, right - start)
+        for part in range(parts):
+            k = job.depth * part // parts
+            depth = job.depth * (part + 1) // parts - k
+            if job.b_is_transposed:
                 for column in range(0, columns, LANES):
-                    b = job.b + BYTES * ((first + column) * job.depth + k)
-                    pack_transposed(job.room + BYTES * column * depth, b, job.depth, columns - column, depth)
+                    b = job.b + BYTES * ((start + column) * job.depth + k)
+                    pack_transposed(room + BYTES * column * depth, b, job.depth, columns - column, depth)
             else:
-                pack(job.room, job.b + BYTES * (k * job.columns + first), job.columns, depth, columns)
-            for row in range(0, job.rows, _ROWS):
-                rows, a = min(_ROWS, job.rows - row), (job.a + BYTES * (row * job.depth + k), job.depth, 1)
-                for column in range(0, columns, LANES):
-                    c = job.c + BYTES * (row * job.columns + first + column), job.columns
-                    panel = job.room + BYTES * column * depth, LANES
-                    multiply_panel(c, rows, columns - column, job.is_added or part > 0, a, depth, panel)
+                pack(room, job.b + BYTES * (k * job.columns + start), job.columns, depth, columns)
+            for row in range(top, bottom, BLOCK):
+                _multiply_block(job, (row, min(BLOCK, bottom - row)), (start, columns), k, depth, room)

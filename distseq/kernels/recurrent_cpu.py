@@ -6,6 +6,7 @@ On short inputs each torch call costs as much as the arithmetic, so the loops ge
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from distseq.kernels.simd import LANES
 
 # Multiplications a time step that repay one more thread its two barriers.
 _WORK_PER_THREAD = 2**17
+# From this many steps and weights, looking for repeated inputs costs little beside projecting them.
+_MANY_STEPS, _MANY_WEIGHTS = 512, 2**16
 
 
 def tuned(x: Tensor, packing: Packing, weights: Weights, state: State | None) -> tuple[Tensor, Tensor]:
@@ -87,6 +90,8 @@ def _forward(
     shape = (2 if width == 4 * size else 1, directions, job["rows"], size)
     last = torch.stack(tuple(state)).contiguous() if state else x.new_zeros(shape)
     sums = x.new_empty(job["rows"], job["sums_width"])
+    is_worth_a_look = saved is None and steps >= _MANY_STEPS and x.size(1) * width >= _MANY_WEIGHTS
+    x, sources = _distinct(x) if is_worth_a_look else (x, None)
     for direction, (weight_ih, weight_hh, *biases) in enumerate(weights):
         bias_ih, bias_hh = biases or [x.new_zeros(width)] * 2
         gates, previous, extra = matmul(x, weight_ih.t()), None, None
@@ -102,6 +107,7 @@ def _forward(
             has_state=state is not None,
             weight=weight_hh.contiguous(),
             sums=sums,
+            sources=sources,
             output=_at(output, 0, direction * size),
             state=_at(last, 0, direction),
             memory=_at(last, shape[0] - 1, direction),
@@ -109,6 +115,17 @@ def _forward(
             bias_hh=bias_hh.contiguous(),
         )
     return output, last
+
+
+def _distinct(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The distinct rows and which one each step is, if many repeat, as the embeddings of words do without dropout."""
+    bits = x.detach().contiguous().view(torch.int32)
+    _, firsts, which = np.unique(bits.sum(1, dtype=torch.int32).numpy(), return_index=True, return_inverse=True)
+    if len(firsts) > 0.8 * len(x):
+        return x, None
+    distinct, sources = bits.index_select(0, torch.from_numpy(firsts)), torch.from_numpy(which)
+    is_right = np.array_equal(distinct.index_select(0, sources).numpy(), bits.numpy())  # unlike rows can have one sum
+    return (distinct.view(torch.float32), sources) if is_right else (x, None)
 
 
 def _backward(

@@ -53,10 +53,10 @@ def _step(job: Any, rank: int, time: int) -> Any:
 
 
 @subroutine
-def _prefetch_step(job: Any, gates: int, step: int, unit: int) -> None:
+def _prefetch_step(job: Any, gates: int, step: int, source: int, unit: int) -> None:
     """Rows lie far apart, where the CPU cannot guess which comes next."""
     for gate in range(4):
-        at = (step * job.gate_count + gate) * job.size + unit
+        at = (source * job.gate_count + gate) * job.size + unit
         prefetch(gates, at)
         prefetch(job.gates, at)
     prefetch(job.output, step * job.output_width + unit)
@@ -79,20 +79,23 @@ def _shares(job: Any, rank: int, step: int, column: int, count: int) -> tuple[An
 def _step_forward(job: Any, rank: int, step: int, coming: int) -> None:
     size = job.size
     at = step * job.gate_count * size
+    sources = integers(job.sources)
+    source, next_source = (sources[step], sources[coming]) if job.sources else (step, coming)
     for unit in range(0, size, LANES):
         n, own, second, third = size - unit, rank * size + unit, size + unit, 2 * size + unit
-        _prefetch_step(job, job.gates, coming, unit)
+        _prefetch_step(job, job.gates, coming, next_source, unit)
         before = load(job.state, own, n)
-        projected, recurrent = _shares(job, rank, step, unit, n)
+        projected, recurrent = _shares(job, rank, source, unit, n)
         first_gate = sigmoid(projected + recurrent)  # an LSTM's input gate, a GRU's reset gate
-        projected, recurrent = _shares(job, rank, step, second, n)
+        projected, recurrent = _shares(job, rank, source, second, n)
         keep = sigmoid(projected + recurrent)
-        projected, recurrent = _shares(job, rank, step, third, n)
+        projected, recurrent = _shares(job, rank, source, third, n)
         if job.gate_count == 4:
             candidate, extra = tanh(projected + recurrent), load(job.memory, own, n)
-            projected, recurrent = _shares(job, rank, step, third + size, n)
+            projected, recurrent = _shares(job, rank, source, third + size, n)
             show, memory = sigmoid(projected + recurrent), keep * extra + first_gate * candidate
-            store(job.gates, at + third + size, n, show)
+            if job.previous:
+                store(job.gates, at + third + size, n, show)
             store(job.memory, own, n, memory)
             after = show * tanh(memory)
         else:
@@ -108,9 +111,12 @@ def _step_forward(job: Any, rank: int, step: int, coming: int) -> None:
             store(job.extra, step * size + unit, n, extra)
 
 
-@kernel(f"{_SHARED} state")
+@kernel(f"{_SHARED} state sources")
 def forward(job: Any) -> None:
-    """`gates` comes in as the projected inputs. `state` and `memory` [rows, size] advance in place."""
+    """`gates` comes in as the projected inputs. `state` and `memory` [rows, size] advance in place.
+
+    If nothing is saved, `sources` [steps] may say which row of `gates` each step takes.
+    """
     job = private(job)
     size, width = job.size, job.gate_count * job.size
     first_panel, last_panel = my_share(job, job.sums_width // LANES)
@@ -142,7 +148,7 @@ def _step_backward(job: Any, rank: int, step: int, coming: int) -> None:
     at = step * job.gate_count * size
     for unit in range(0, size, LANES):
         n, own, second, third = size - unit, rank * job.sums_width + unit, size + unit, 2 * size + unit
-        _prefetch_step(job, job.d_gates, coming, unit)
+        _prefetch_step(job, job.d_gates, coming, coming, unit)
         d_after = flush(load(job.sums, own, n) + load(job.output, step * job.output_width + unit, n))
         first_gate, keep = load(job.gates, at + unit, n), load(job.gates, at + second, n)
         candidate, extra = load(job.gates, at + third, n), load(job.extra, step * size + unit, n)

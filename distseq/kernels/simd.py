@@ -18,8 +18,8 @@ from distseq.kernels.jit import TARGET, floats, subroutine
 
 # A vector is two registers wide, so that the CPU always has two independent chains of arithmetic to interleave.
 LANES = 32 if "+avx512f" in TARGET[2] else 16 if "+avx" in TARGET[2] else 8
-# A tile of 6 vectors takes 12 registers for sums and 3 for operands; AVX2 has 16.
-TILE_ROWS = 6
+# A tile of 6 vectors takes 12 registers for sums and 3 for operands; AVX2 has 16. With AVX-512, 8 is the fastest.
+TILE_ROWS = 8 if LANES == 32 else 6
 BYTES = 4
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)

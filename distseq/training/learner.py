@@ -111,7 +111,7 @@ class Learner:
                     target = self.task.targets_of(part, self.runner.device)
                     total = loss_total(self.task.criterion, self.task.model(inputs), target)
                 if total.requires_grad:
-                    total.backward(torch.ones_like(total) if weights is None else weights.to(total))
+                    (total if weights is None else total * weights.to(total)).sum().backward()
             totals = totals + total.detach()
         return totals, next_states
 

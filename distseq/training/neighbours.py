@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import socket
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -20,6 +21,7 @@ from distseq.group import Group, PeerLost
 
 T = TypeVar("T")
 SHARED_MEMORY = Path("/dev/shm")
+SPIN_SECONDS = 0.005
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +72,18 @@ class Neighbours(Group):
         try:
             if self.rank:
                 self.lines[0].send(value)
-                return self.lines[0].recv()
-            result = combine([value, *(line.recv() for line in self.lines)])
+                return _received(self.lines[0])
+            result = combine([value, *map(_received, self.lines)])
             for line in self.lines:
                 line.send(result)
         except (EOFError, OSError) as error:
             raise PeerLost("the connection to another worker was closed") from error
         return result
+
+
+def _received(line: Connection) -> Any:
+    """A core that goes idle is slow to wake, so a short wait only gives way to other processes."""
+    deadline = time.monotonic() + SPIN_SECONDS
+    while not line.poll() and time.monotonic() < deadline:
+        os.sched_yield()
+    return line.recv()

@@ -1,9 +1,7 @@
-"""The default optimiser, and learning-rate schedules that know the length of the run."""
+"""Learning-rate schedules that know the length of the run."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
@@ -16,10 +14,6 @@ class Horizon:
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
-
-
-def adam(parameters: Iterable[torch.nn.Parameter]) -> Optimizer:
-    return torch.optim.Adam(parameters, lr=2e-3, fused=True)
 
 
 def linear_decay(optimizer: Optimizer, horizon: Horizon, *, warmup: float = 0.02, decay: float = 0.6) -> LRScheduler:

@@ -22,9 +22,10 @@ from distseq.errors import InputError
 from distseq.group import Group
 from distseq.nn.tables import is_table, leaves, map_leaves
 from distseq.ragged import Ragged
+from distseq.training.adam import adam
 from distseq.training.decoding import check_binary_targets, decode
 from distseq.training.metrics import Accuracy, Mean, Metric, flat
-from distseq.training.schedules import Horizon, adam
+from distseq.training.schedules import Horizon
 
 CPU = torch.device("cpu")
 

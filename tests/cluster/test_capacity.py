@@ -75,9 +75,7 @@ def test_an_autoscaler_is_waited_for_only_while_it_can_help():
             RAY_CLOUD_INSTANCE_ID=HEAD_ID,
             RAY_OVERRIDE_NODE_ID_FOR_TESTING=HEAD_ID,
         )
-        cluster.head.run(
-            "until grep -qs 'Instance.*RAY_RUNNING' head/session_latest/logs/monitor.*; do sleep 0.2; done"
-        )
+        cluster.head.run("until grep -qs RAY_RUNNING head/session_latest/logs/monitor.*; do sleep 0.2; done")
         cluster.head.run(
             "python driver.py", PYTHONPATH=distseq.__path__[0] + "/..", RAY_ADDRESS=f"{cluster.head.address}:6379"
         )

@@ -44,7 +44,8 @@ def start(script, folder, **environment):
 def test_workers_starting_together_fill_one_cache_outside_a_read_only_install(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "distseq", ignore=shutil.ignore_patterns("__pycache__"))
     (tmp_path / "distseq/kernels/__pycache__").touch()  # unlike permissions, a file in the way stops root too
-    script = "from distseq.kernels.crf_loops import viterbi; print(viterbi.compiled.cache_hits)"
+    script = "from distseq.kernels.crf_loops import viterbi; viterbi.address; import sys\n"
+    script += "print(int('numba.cpython.mathimpl' not in sys.modules))  # the compiler is loaded only on a miss"
     cache = str(tmp_path / "cache")
     first = [start(script, tmp_path, XDG_CACHE_HOME=cache) for _ in range(2)]
     assert "0\n" in [worker.communicate()[0] for worker in first]

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from distseq import nn
 from distseq.kernels.packing import Packing
 from distseq.kernels.recurrent_cpu import tuned
 from distseq.kernels.recurrent_plain import library, reference
@@ -64,3 +65,13 @@ def test_nan_stays_in_its_row_and_backward_can_run_twice(kind):
     assert output.isnan().all(1).tolist() == [False, True, True, False, False]
     first, second = (torch.autograd.grad(output[3:].sum(), x, retain_graph=True)[0][3:] for _ in range(2))
     assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("table", [torch.randn(9, 400), torch.eye(400)[:9]], ids=["repeats", "rows of one sum"])
+def test_inference_on_repeated_inputs_equals_training(kind, table):
+    layer = getattr(nn, kind)(400, 64, bidirectional=True)
+    x = Ragged(table[torch.randint(9, (600,))], [300, 0, 299, 1])
+    with torch.no_grad():
+        inferred = layer(x).values
+    assert_close(inferred, layer(x).values)
