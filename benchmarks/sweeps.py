@@ -4,7 +4,6 @@ Both train the EWT tagger on part of its data, with the same learning rates, epo
 worker a trial. The pattern's drivers are given no CPU, so that it too runs two trials at once and cannot deadlock.
 """
 
-import os
 import runpy
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from timing import ROOT, Row, output_of
+from timing import ROOT, Row, output_of, private_environment
 
 import distseq
 
@@ -39,8 +38,6 @@ def with_the_pattern(data: Path, storage: str) -> int:
     from ray.train.torch import TorchTrainer
     from ray.tune.integration.ray_train import TuneReportCallback
 
-    from distseq.cluster.session import connected
-
     def report(model: Any) -> None:
         with torch.no_grad():
             ray.train.report(model.eval().validate())
@@ -54,7 +51,7 @@ def with_the_pattern(data: Path, storage: str) -> int:
     fixed = {"workload": "tagger", "recipe": "tuned", "data": str(data), "workers": 1, "epochs": EPOCHS}
     asha = tune.schedulers.ASHAScheduler(max_t=EPOCHS, grace_period=1, reduction_factor=3)
     settings = tune.TuneConfig(metric="accuracy", mode="max", scheduler=asha, max_concurrent_trials=2)
-    with connected(embedded_cpus=2):
+    with ray.init(num_cpus=2, log_to_driver=False):  # without its dashboard, stopped trials would keep their workers
         results = tune.Tuner(
             tune.with_resources(driver, tune.PlacementGroupFactory([{"memory": 1}])),
             param_space=fixed | {"learning_rate": tune.grid_search(RATES)},
@@ -66,7 +63,7 @@ def with_the_pattern(data: Path, storage: str) -> int:
 
 
 def rows(data: Path) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as part:
+    with tempfile.TemporaryDirectory() as part, private_environment() as environment:
         Path(part, "ud_english_ewt").mkdir()
         for split, count in SENTENCES.items():
             name = f"ud_english_ewt/en_ewt-ud-{split}.conllu"
@@ -75,7 +72,7 @@ def rows(data: Path) -> Iterator[Row]:
         seconds, details = [], []
         for side in SIDES:
             started = time.perf_counter()
-            epochs = output_of("benchmarks/sweeps.py", side, part)
+            epochs = output_of("benchmarks/sweeps.py", side, part, environment=environment)
             seconds.append(time.perf_counter() - started)
             details.append(f"{seconds[-1]:.0f} s for {epochs} epochs")
     yield Row("A sweep of 12 trials", f"Tune around TorchTrainer: {details[1]}", seconds[1] / seconds[0], 3, details[0])
@@ -84,6 +81,5 @@ def rows(data: Path) -> Iterator[Row]:
 SIDES = {"distseq": with_distseq, "pattern": with_the_pattern}
 
 if __name__ == "__main__":
-    os.environ["RAY_ADDRESS"] = "local"
     with tempfile.TemporaryDirectory() as storage:
         print(SIDES[sys.argv[1]](Path(sys.argv[2]), storage))

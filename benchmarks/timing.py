@@ -1,11 +1,14 @@
 """Side-by-side timing of two ways to do one job, and the rows of the table that reports it."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,7 +67,17 @@ def _timed(function: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def output_of(script: str, *arguments: object) -> Any:
+def output_of(script: str, *arguments: object, environment: dict[str, str] | None = None) -> Any:
     """The JSON on the last line that a script of this repository prints."""
     command = [sys.executable, str(ROOT / script), *map(str, arguments)]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextmanager
+def private_environment() -> Iterator[dict[str, str]]:
+    """In it, a plain `ray.init()` stays on this machine and asks no cloud's metadata service."""
+    off = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield os.environ | dict.fromkeys(off, "0") | {"HOME": home, "RAY_ADDRESS": "local"}

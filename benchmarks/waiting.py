@@ -1,6 +1,5 @@
 """How long a user waits for help and for the first step, and what checkpoints and logs cost. Caches are warm."""
 
-import os
 import runpy
 import statistics
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from timing import ROOT, Row
+from timing import ROOT, Row, private_environment
 
 import distseq
 from distseq.training.journal import Journal
@@ -40,13 +39,9 @@ def step():
 run = ray.train.RunConfig(storage_path=PATH + "-ray")
 ray.train.torch.TorchTrainer(step, scaling_config=ray.train.ScalingConfig(num_workers=2), run_config=run).fit()
 """
-# These keep a plain Ray on this machine, as does the file that `seconds_to_arrive` puts in its home.
-PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "local"}
-PRIVATE |= {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 
 
-def seconds_to_arrive(script: str, home: Path, *flags: object) -> float:
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
+def seconds_to_arrive(script: str, environment: dict[str, str], *flags: object) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         clock = Path(scratch, "clock")
         command = [
@@ -57,7 +52,6 @@ def seconds_to_arrive(script: str, home: Path, *flags: object) -> float:
             *flags,
         ]
         started = time.time()
-        environment = os.environ | PRIVATE | {"HOME": str(home)}
         subprocess.run(list(map(str, command)), env=environment, check=True, capture_output=True)
         return float(clock.read_text()) - started
 
@@ -101,11 +95,11 @@ def rows(data: Path) -> Iterator[Row]:
     [seconds] = medians(5, seconds_for_help)
     yield Row("`distseq --help`", "0.3 s", 0.3 / seconds, 1, f"{seconds:.2f} s")
     file = data / "ud_english_ewt/en_ewt-ud-train.conllu"
-    with tempfile.TemporaryDirectory() as home:
+    with private_environment() as environment:
         cases = [(0, "`import torch`", IMPORT_TORCH, 1 / 2, 7), (2, "a bare TorchTrainer", BARE_TRAINER, 1 / 0.75, 2)]
         for workers, against, script, floor, rounds in cases:
-            start = partial(seconds_to_arrive, DISTSEQ, Path(home), f"--train={file}", f"--workers={workers}")
-            ours, theirs = medians(rounds, start, partial(seconds_to_arrive, script, Path(home)))
+            start = partial(seconds_to_arrive, DISTSEQ, environment, f"--train={file}", f"--workers={workers}")
+            ours, theirs = medians(rounds, start, partial(seconds_to_arrive, script, environment))
             name = f"First step of the tagger, `--workers {workers}`"
             yield Row(name, f"{against}: {theirs:.2f} s", theirs / ours, floor, f"{ours:.2f} s")
     share = recording_share(data)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distseq.kernels.cross_entropy import best_classes, linear_cross_entropy
+from distseq.kernels.dispatch import is_eager
 from distseq.nn.labels import IGNORED, checked_labels, count_labels
 from distseq.ragged import Ragged
 
@@ -35,7 +36,8 @@ class LinearCrossEntropy(nn.Module):
 
     def forward(self, output: Ragged | Tensor, target: Ragged | Tensor) -> Tensor:
         """The mean over the labels that are not ignored; 0 if there are none."""
-        return self.total(output, target) / (_flat(target) != IGNORED).count_nonzero().clamp(min=1)
+        count = (_flat(target) != IGNORED).count_nonzero()
+        return self.total(output, target) / (max(int(count), 1) if is_eager(count) else count.clamp(min=1))
 
     def total(self, output: Ragged | Tensor, target: Ragged | Tensor) -> Tensor:
         if output.shape[:-1] != target.shape or getattr(output, "layouts", ()) != getattr(target, "layouts", ()):
