@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from distseq.api.model import Model, load
+from distseq.api.next_token import class_scores, language_tokens
 from distseq.api.task_functions import TaskSpec
 from distseq.data.fields import UNKNOWN, Tokens
-from distseq.errors import InputError
 from distseq.nn import carried
 from distseq.options import AtLeast, check_values
 from distseq.ragged import Ragged
@@ -38,11 +38,7 @@ def generate(
         generate, {"prompt": prompt, "length": length, "temperature": temperature, "top_k": top_k, "seed": seed}
     )
     model = load(run, task=task, checkpoint=checkpoint)
-    field = model.task.targets
-    if not (isinstance(field, Tokens) and field.marker == "end" and field.depth == 1) or (
-        model.task.inputs != field.shifted()
-    ):
-        raise InputError(f"{os.fspath(run)} is not a language model, whose input is its target tokens, shifted()")
+    field = language_tokens(model.task, os.fspath(run))
     separator = "" if field.split == "characters" else "\t" if any(" " in name for name in field.names) else " "
     generator, pieces = torch.Generator().manual_seed(seed % 2**64), [prompt]
     with torch.no_grad():
@@ -97,8 +93,7 @@ class _Reader:
             self.unread = []
         else:
             output = self._last_output(self.unread[-self.chunk :] if self.chunk else self.unread)
-        criterion = self.task.criterion
-        return criterion.logits(output) if hasattr(criterion, "logits") else output
+        return class_scores(self.task.criterion, output)
 
     def _state_holds_the_past(self) -> bool:
         """Tried out, since a user's module may look back in ways that `carried` does not see."""

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from distseq.api.next_token import next_token_task
 from distseq.api.reading import open_like_training
 from distseq.api.task_functions import TaskSpec, build_task, find_task
 from distseq.data.columns import Columns
@@ -45,8 +46,13 @@ class Model:
     def module(self) -> torch.nn.Module:
         return self.task.model
 
-    def predict(self, data: Any, **options: Any) -> list[Any]:
-        """A prediction for each row, computed in this process. With several targets, a dict of them."""
+    def predict(self, data: Any, *, next_token: bool = False, **options: Any) -> list[Any]:
+        """A prediction for each row, computed in this process. With several targets, a dict of them.
+
+        With `next_token`, a language model gives only the token that follows the row.
+        """
+        if next_token:
+            return replace(self, task=next_token_task(self.task)).predict(data, **options)
         resources, reading = sort_options({"workers": 0} | options, Resources, ReadOptions)
         engine = Engine(Resources(**resources))
         names = prediction_names(self.task)

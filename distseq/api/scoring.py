@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from distseq.api.control import Control
 from distseq.api.engines import open_engine
 from distseq.api.frame_prediction import predict_lazily
 from distseq.api.model import load
+from distseq.api.next_token import next_token_task
 from distseq.api.reading import encode_for_evaluation
 from distseq.api.task_functions import TaskSpec
 from distseq.cluster.discovery import check_outlives_job
@@ -61,18 +63,22 @@ def predict(
     output: str | os.PathLike[str] | None = None,
     task: TaskSpec | None = None,
     checkpoint: str | int = "best",
+    next_token: bool = False,
     **options: Any,
 ) -> Any:
     """The data's columns plus `prediction`, in input order.
 
     With `output` they stream to that file, and the number of rows is returned; without, they come as an Arrow table,
-    or, for a Spark DataFrame or a Ray Dataset, as a lazy frame of the same kind.
+    or, for a Spark DataFrame or a Ray Dataset, as a lazy frame of the same kind. With `next_token`, a language model
+    gives only the token that follows each row.
     """
     for_engine, reading = sort_options(options, Resources, ReadOptions)
     if output is not None:
         check_outlives_job(Location.of(output), "--output")
         check_output(Location.of(output))
     model = load(run, task=task, checkpoint=checkpoint)
+    if next_token:
+        model = replace(model, task=next_token_task(model.task))
     resources, frame = Resources(**for_engine), Frame.of(data) if output is None else None
     if frame and not reading.get("group_by", model.settings["reading"]["options"]["group_by"]):
         return predict_lazily(model, frame, resources)

@@ -46,6 +46,7 @@ def evaluate(**values: Any) -> None:
 
 @command("run data", *MODEL_FLAGS, config_flag(), *flags_of(Resources, ReadOptions))
 @click.option("--output", required=True, metavar="PATH", help="The file to write; its extension picks the format.")
+@click.option("--next-token", is_flag=True, help="For a language model: only the token or event that follows each row.")
 def predict(**values: Any) -> None:
     """Write DATA's columns and a run's prediction for each row."""
     print_json({"rows": distseq.predict(**given(values))})

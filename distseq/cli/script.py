@@ -43,7 +43,7 @@ def main(
         if test is not None and result.get("stopped_by") in ("epochs", "patience", "stop_at"):
             names = options.keys() & (options_of(Resources) | options_of(ReadOptions))
             shared: dict[str, Any] = {name: options[name] for name in names} | {"workers": 0}
-            scorer = score or partial(distseq.evaluate, task=task, **shared)
+            scorer: Callable[..., Mapping[str, float]] = score or partial(distseq.evaluate, task=task, **shared)
             result["test"] = scorer(options["run"], test)
         print_json(result)
 
