@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from dataclasses import asdict, replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,7 +17,7 @@ from distseq.data.fields import Symbols
 from distseq.data.shards import Shards, encode_shards
 from distseq.data.sources import ReadOptions, Source
 from distseq.data.sources.files import COMPRESSIONS
-from distseq.data.sources.grouping import grouped
+from distseq.data.sources.grouping import grouped, unsorted_time_column
 from distseq.data.sources.opening import open_rows
 from distseq.nn.tables import map_leaves
 from distseq.storage import Location
@@ -28,7 +29,14 @@ _OF_GROUPING = ("group_by", "order_by", "date_order")
 
 
 def open_corpus(data: Any, options: ReadOptions, engine: Engine) -> Corpus:
-    return _corpus(_open_rows(data, options, engine), options, engine)
+    corpus = _corpus(_open_rows(data, options, engine), options, engine)
+    if options.group_by and not options.order_by and (name := unsorted_time_column(corpus.source, options.date_order)):
+        warnings.warn(
+            f"{corpus.source.name}: each group keeps the order of the file, which is not that of {name!r}; "
+            f"to sort it, pass --order-by {name}",
+            stacklevel=2,
+        )
+    return corpus
 
 
 def reading_record(data: Any, corpus: Corpus, options: ReadOptions, task: Task) -> dict[str, Any]:

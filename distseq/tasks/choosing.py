@@ -8,8 +8,10 @@ import distseq
 Split = Literal["words", "characters"]
 _TARGET_NAMES = {"label", "labels", "target", "targets", "class", "tag", "tags", "ner_tags"}
 _INPUT_NAMES = {"tokens", "words", "text", "sentence", "sentences", "features", "input", "inputs", "input_ids"}
-_BOOKKEEPING = {"id", "idx", "index", "step", "t", "time", "timestamp", "date", "datetime"}
+_TIME_NAMES = {"time", "timestamp", "date", "datetime"}
+_BOOKKEEPING = {"id", "idx", "index", "step", "t", *_TIME_NAMES}
 _SURELY_CLASSES, _MOST_CLASSES, _FEWEST_EXAMPLES_A_CLASS = 20, 100, 5
+_MOST_EVENTS = 1000
 
 
 def choose_columns(
@@ -64,6 +66,14 @@ def choose_split(data: distseq.Columns, column: str, *, is_alone: bool) -> Split
     if words > 1.5 * strings:
         return "words"
     return "characters" if is_alone and not data.depth(column) else None
+
+
+def is_event_log(data: distseq.Columns, column: str) -> bool:
+    """Whether a column of strings repeats a few names beside a time, as in a long table that was not grouped."""
+    if not any(name.casefold() in _TIME_NAMES for name in data.names):
+        return False
+    found = data.tokens(column, max_size=_MOST_EVENTS + 2)
+    return len(found) - 1 <= min(_MOST_EVENTS, found.tokens // _FEWEST_EXAMPLES_A_CLASS)
 
 
 def common_numbers(data: distseq.Columns, column: str, *, per_row: bool = False) -> tuple[list[float], int]:

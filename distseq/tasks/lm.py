@@ -1,5 +1,6 @@
 """The next token, at each step."""
 
+import warnings
 from typing import Annotated
 
 import torch
@@ -7,7 +8,7 @@ from torch.nn import Embedding, Sequential
 
 import distseq
 from distseq import AtLeast, nn
-from distseq.tasks.choosing import Split, choose_inputs, choose_split
+from distseq.tasks.choosing import Split, choose_inputs, choose_split, is_event_log
 from distseq.tasks.defaults import run_defaults
 from distseq.tasks.encoders import EncoderName, sequence_encoder
 from distseq.tasks.features import MOST_TOKENS
@@ -44,6 +45,12 @@ def lm(
     is_string = data.kind(column) == "text" and not data.depth(column)
     if not is_string and not data.depth(column):
         raise distseq.InputError(f"column {column!r} has one value a row; for a long table, pass --group-by")
+    if is_string and not split and is_event_log(data, column):
+        warnings.warn(
+            f"each value of {column!r} is read as a text of its own; if a row is one event, pass --group-by and "
+            "--order-by, and if not, --split",
+            stacklevel=2,
+        )
     natural_split = choose_split(data, column, is_alone=True) if is_string else None
     split = split or natural_split
     size = data.tokens(column, split=split, max_size=1).tokens

@@ -18,6 +18,7 @@ class Display:
     def __init__(self, *, quiet: bool, max_steps: int | None = None) -> None:
         self._quiet, self._max_steps = quiet, max_steps
         self._bar: Any = None
+        self._loss: float | None = None
         self._warned: set[str] = set()
 
     def show(self, event: Event) -> None:
@@ -32,6 +33,7 @@ class Display:
                 self._step(event)
             case {"kind": "record", "record": {"valid": scores} as record}:
                 parts = [f"valid {name} {value:.4g}" for name, value in scores.items()]
+                parts += [f"loss {self._loss:.4g}"] if not scores and self._loss is not None else []
                 parts += [f"{record['tokens_per_second']:,.0f} tokens/s"] if "epoch" in record else []
                 epoch = f"epoch {record['epoch']}, " if "epoch" in record else ""
                 self.say(f"{epoch}step {record['after_step']}: {', '.join(parts)}")

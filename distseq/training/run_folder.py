@@ -89,6 +89,8 @@ def check_same(run: Location, identity: dict[str, dict[str, Any]]) -> None:
 
 def read_settings(run: Location) -> dict[str, Any]:
     if not (run / SETTINGS).exists():
+        if (run / "best" / SETTINGS).exists():
+            raise InputError(f"{run} is not a run, but holds one; for the winner of a sweep, pass {run / 'best'}")
         raise InputError(f"{run} is not a distseq run: it has no {SETTINGS}")
     return read_record(run / SETTINGS)
 

@@ -15,8 +15,11 @@ import tempfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +35,7 @@ from distseq.read_options import ReadOptions
 from distseq.storage import Location
 
 BUCKET_BYTES = 32 << 20
+_TIME_NAMES = {"time", "timestamp", "date", "datetime"}
 _POSITION = "\0position"  # of a row in the long table, or of a group's first row
 
 
@@ -81,6 +85,36 @@ def grouped(source: Source, options: ReadOptions, scratch: Location | None) -> S
     names = dict(zip(schema.names, schema.names, strict=True))
     doubts = {name: doubt for name, doubt in source.doubts.items() if name != id_column}
     return Source(source.name, schema, [Piece(part, schema, names, {}) for part in parts], doubts=doubts)
+
+
+def unsorted_time_column(groups: Source, date_order: str) -> str | None:
+    """A column named like a time that goes back within a group. Only the first table is looked at."""
+    for column in groups.schema:
+        if column.name.casefold() not in _TIME_NAMES or not pa.types.is_list(column.type):
+            continue
+        with suppress(InputError, pa.ArrowException):  # it holds no times after all
+            for table in islice(groups.tables([column.name]), 1):
+                if not _is_sorted(table[column.name].combine_chunks(), TextTimes(column.name, date_order)):
+                    return str(column.name)
+    return None
+
+
+def _is_sorted(lists: pa.ListArray, text_times: TextTimes) -> bool:
+    is_known = lists.flatten().is_valid()
+    times, groups = lists.flatten().filter(is_known), pc.list_parent_indices(lists).filter(is_known)
+    if not len(times):
+        return True
+    if is_text := times.type == pa.string():
+        text_times.see(times, str)
+        text_times.settle()
+    keys = [groups, *(text_times.keys(times) if is_text else [times])]
+    return bool((np.asarray(_order(keys)) == np.arange(len(times))).all())
+
+
+def _order(keys: list[Any]) -> pa.Array:
+    """A stable sort, by the first key first."""
+    names = [str(index) for index in range(len(keys))]
+    return pc.sort_indices(pa.table(keys, names=names), [(name, "ascending") for name in names])
 
 
 class _Grouping:
@@ -150,9 +184,7 @@ class _Grouping:
         numbers = np.asarray(ids.indices)
         times = [steps[self.time_column].combine_chunks()] if self.time_column else []
         keys = [numbers, *(self.text_times.keys(times[0]) if self.text_times else times)]
-        names = [str(index) for index in range(len(keys))]
-        # The sort is stable and a bucket keeps the files' order, which therefore breaks ties.
-        order = pc.sort_indices(pa.table(keys, names=names), [(name, "ascending") for name in names])
+        order = _order(keys)  # a bucket keeps the files' order, which therefore breaks ties
         lengths = np.bincount(numbers)
         columns = {
             name: ids.dictionary
