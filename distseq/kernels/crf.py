@@ -9,6 +9,7 @@ from torch import Tensor
 from distseq.kernels.dispatch import can_compile, through_reference
 from distseq.kernels.packing import Packing
 from distseq.ragged import Layout
+from distseq.tracing import is_exporting
 
 # Stands for minus infinity, whose gradients are not numbers.
 IMPOSSIBLE = -1e30
@@ -38,7 +39,7 @@ def marginals(chain: Chain, layout: Layout) -> Tensor:
 
 def best_paths(chain: Chain, layout: Layout) -> Tensor:
     """[steps]: the tags of each row's highest-scoring path."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         from distseq.kernels import exportable
 
         return exportable.best_paths(*chain, layout)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distseq.kernels.dispatch import can_compile, through_reference
 from distseq.kernels.matmul import matmul
+from distseq.tracing import is_exporting
 
 # The scores held at once. A chunk still has at least _MIN_TOKENS, or its products would wait on memory.
 _CPU_SCORES, _GPU_SCORES, _MIN_TOKENS = 2**22, 2**26, 128
@@ -33,7 +34,7 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor
 
 @torch.no_grad()
 def best_classes(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    chunks = [x] if torch.compiler.is_exporting() else x.tensor_split(_chunk_count(x, weight))
+    chunks = [x] if is_exporting() else x.tensor_split(_chunk_count(x, weight))
     return torch.cat([F.linear(chunk, weight, bias).argmax(1) for chunk in chunks])
 
 

@@ -7,13 +7,14 @@ from distseq.kernels.dispatch import can_compile
 from distseq.kernels.packing import Packing, select
 from distseq.kernels.recurrent_plain import State, Weights, library, reference, single_step
 from distseq.ragged import Layout
+from distseq.tracing import is_exporting
 
 
 def recurrent_layer(
     x: Tensor, layout: Layout, weights: Weights, state: State | None, keep_state: bool
 ) -> tuple[Tensor, State]:
     """From [steps, inputs] to [steps, directions * hidden], and with `keep_state` each row's last state."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         from distseq.kernels import exportable
 
         return exportable.recurrent_layer(x, layout, weights, state)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from distseq.kernels.dispatch import can_compile
 from distseq.ragged import Layout
+from distseq.tracing import is_exporting
 
 _FEWEST_VALUES = 2**13  # below this, a backward pass in Python costs more than a compiled sum saves
 _load = cache(import_module)
@@ -120,7 +121,7 @@ def _compiled(*tensors: Tensor) -> Any:
 
 def _take(values: Tensor, places: Tensor, layout: Layout) -> Tensor:
     """values[places], where `places` is [rows, ...]."""
-    if torch.compiler.is_exporting() or not layout.lengths.numpy().all():
+    if is_exporting() or not layout.lengths.numpy().all():
         values = torch.cat([values.new_zeros(1, *values.shape[1:]), values])
         places = (places + 1).masked_fill(_is_empty(places, layout), 0)
     return values.index_select(0, places.flatten()).view(*places.shape, *values.shape[1:])

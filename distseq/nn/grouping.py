@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distseq.ragged import Layout
+from distseq.tracing import is_exporting
 
 _STEP_COST = 32  # a padded row of n steps costs n * (n + this)
 
@@ -23,7 +24,7 @@ class Grouping:
     def __init__(self, layout: Layout, slack: int, device: torch.device) -> None:
         self.groups: list[Group] = []
         self._lengths = layout.lengths
-        self._needs_filler = torch.compiler.is_exporting() or not layout.steps
+        self._needs_filler = is_exporting() or not layout.steps
         lengths = torch.cat([layout.lengths, layout.lengths.new_zeros(1)])  # the extra row is for a batch of none
         starts, places, used = torch.zeros_like(lengths), [], 0
         for rows, longest, is_full in _split(layout, slack):
@@ -65,7 +66,7 @@ class Grouping:
 
 def _split(layout: Layout, slack: int) -> Iterator[tuple[Tensor, int, bool]]:
     """The rows of each group, its longest length, and whether all its rows are that long."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         yield torch.arange(layout.lengths.size(0)), layout.max_length + 2, False  # sizes 0 and 1 would be special cases
         return
     if not layout.steps:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from distseq.nn.carry import carried, is_carried, recall, remember
 from distseq.ragged import Ragged
+from distseq.tracing import is_exporting
 
 
 class SequenceLayer(torch.nn.Module):
@@ -46,7 +47,7 @@ def uncarried(container: torch.nn.Module) -> AbstractContextManager[Any]:
 
 def with_history(layer: torch.nn.Module, x: Ragged, steps: int) -> tuple[Ragged, Tensor | None]:
     """Inside `carried`: flat x with up to `steps` of each row's past before it, and where x's own steps now are."""
-    if not steps or torch.compiler.is_exporting() or not is_carried(layer):
+    if not steps or is_exporting() or not is_carried(layer):
         return x, None
     own = None
     if before := recall(layer):

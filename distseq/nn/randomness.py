@@ -24,6 +24,7 @@ from torch.nn import Module
 
 from distseq.kernels.dropout import keyed_dropout
 from distseq.ragged import Ragged
+from distseq.tracing import is_exporting
 
 Keys = Callable[[], np.ndarray]  # lazy, as most scopes hold no dropout
 
@@ -63,7 +64,7 @@ def keyed(model: Module, *, seed: int, step: int, rows: Tensor) -> Iterator[None
 
 def dropped(layer: Module, x: Tensor | Ragged, p: float) -> Any:
     """x after this call of the dropout `layer`."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return torch.nn.functional.dropout(x, p)  # type: ignore[arg-type]
     if torch.compiler.is_dynamo_compiling():  # it cannot trace uint64; as a decorator this would slow every import
         return torch.compiler.disable(dropped)(layer, x, p)
@@ -81,12 +82,12 @@ def dropped(layer: Module, x: Tensor | Ragged, p: float) -> Any:
 
 
 def is_keyed() -> bool:
-    return not torch.compiler.is_exporting() and _scope.get() is not None
+    return not is_exporting() and _scope.get() is not None
 
 
 def call_keys(layer: Module, x: Tensor | Ragged, axes: int) -> Keys | None:
     """Counts a call of `layer`, and gives it a key for each index of the first `axes` axes of x, flattened."""
-    if torch.compiler.is_exporting() or (scope := _scope.get()) is None:
+    if is_exporting() or (scope := _scope.get()) is None:
         return None
     name = scope.names.get(layer, f"<{type(layer).__name__}>")
     scope.calls[name] += 1

@@ -10,6 +10,7 @@ from distseq.kernels.recurrent import recurrent_layer
 from distseq.nn.carry import is_carried, recall, remember
 from distseq.nn.dropout import Dropout
 from distseq.ragged import Ragged
+from distseq.tracing import is_exporting
 
 Batch = TypeVar("Batch", Ragged, Tensor)
 
@@ -72,7 +73,7 @@ class _Recurrent(nn.Module):
 
         Inside `carried` a one-way layer goes on from its last state; a bidirectional one always starts from zeros.
         """
-        if self.bidirectional or torch.compiler.is_exporting() or not is_carried(self):
+        if self.bidirectional or is_exporting() or not is_carried(self):
             return self._layers(x, None, keep_state=False)[0]
         before = recall(self)
         output, state = self.run(x, before and [part.transpose(0, 1) for part in before])

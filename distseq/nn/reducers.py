@@ -15,6 +15,7 @@ from distseq.nn.grouping import Grouping
 from distseq.nn.layer import check_positive
 from distseq.nn.tables import map_leaves
 from distseq.ragged import Layout, Ragged
+from distseq.tracing import is_exporting
 
 _TOP_SLACK = 2**14
 _REDUCTIONS = {
@@ -73,7 +74,7 @@ class TopKMean(Reducer):
         grouping, means = Grouping.of(layout, _TOP_SLACK, values.device), []
         for group, padded in zip(grouping.groups, grouping.pad(columns), strict=True):
             padded, is_real = padded.masked_fill(~group.mask[..., None], -math.inf), group.mask[..., None]
-            if torch.compiler.is_exporting():  # the longest row is not known to reach k
+            if is_exporting():  # the longest row is not known to reach k
                 padded, is_real = F.pad(padded, (0, 0, 0, self.k), value=-math.inf), F.pad(is_real, (0, 0, 0, self.k))
             is_top = is_real[:, : self.k]
             means.append(padded.topk(is_top.size(1), 1).values.masked_fill(~is_top, 0).sum(1) / is_top.sum(1))

@@ -13,6 +13,7 @@ from distseq.nn.grouping import Group, Grouping
 from distseq.nn.layer import with_history
 from distseq.nn.randomness import as_rows, call_keys
 from distseq.ragged import Layout, Ragged
+from distseq.tracing import is_exporting
 
 # The padding, times the width, that costs as much as one more group.
 _CPU_SLACK, _GPU_SLACK = 2**19, 2**26
@@ -49,7 +50,7 @@ class SelfAttention(Module):
     def _attend(self, qkv: Tensor, group: Group) -> Tensor:
         """From [rows, steps, 3, heads, features] to [rows, steps, heads, features]."""
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-        if torch.compiler.is_exporting() or (self.drop.training and self.drop.p):
+        if is_exporting() or (self.drop.training and self.drop.p):
             scores = (query * query.size(-1) ** -0.5) @ key.transpose(2, 3)
             return (self.drop(scores.masked_fill(~self._visible(group), -math.inf).softmax(-1)) @ value).transpose(1, 2)
         if (self.window is None or self.window >= query.size(2)) and (self.causal or group.is_full):

@@ -16,6 +16,7 @@ from distseq.nn.randomness import as_rows, call_keys
 from distseq.nn.reverse import SeqReverseSequence
 from distseq.nn.table_modules import JoinTable
 from distseq.ragged import Ragged
+from distseq.tracing import is_exporting
 
 
 class Sequencer(SequenceLayer):
@@ -41,7 +42,7 @@ class Sequencer(SequenceLayer):
         if not self._has_state:
             with as_rows(keys):
                 return x.with_flat(self.cell(x.flat))
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise NotImplementedError("a Sequencer's loop over time cannot be exported; use nn.LSTM or nn.GRU")
         packing, before = Packing.of(x.layouts[-1]), recall(self)
         sizes = packing.batch_sizes.tolist() or [0]  # with no steps, a call on no rows still gives the shapes

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from distseq.ragged.layout import Layout
 from distseq.ragged.stepwise import apply_stepwise
+from distseq.tracing import is_exporting
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -47,7 +48,7 @@ class Ragged:
         self.values = values
         steps = values.size(0)
         self.layout = lengths if isinstance(lengths, Layout) else Layout(_checked(lengths, steps), steps)
-        if not torch.compiler.is_exporting() and self.layout.steps != steps:
+        if not is_exporting() and self.layout.steps != steps:
             raise ValueError(f"lengths add up to {self.layout.steps}, but values has {steps} steps")
 
     @property
@@ -291,7 +292,7 @@ def _cat(parts: list[Any], dim: int) -> Tensor | Ragged:
 
 def _checked(lengths: Tensor | Sequence[int], steps: int) -> Tensor:
     given = torch.as_tensor(lengths)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return given
     array = given.numpy(force=True)  # a fraction of torch's cost on small arrays
     if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):

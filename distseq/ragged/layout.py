@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distseq.tracing import is_exporting
+
 T = TypeVar("T")
 
 
@@ -71,7 +73,7 @@ class Layout:
         if not isinstance(other, Layout):
             return False
         # An exported program cannot branch on lengths; its shape checks still compare the totals.
-        return self is other or torch.compiler.is_exporting() or torch.equal(self.lengths, other.lengths)
+        return self is other or is_exporting() or torch.equal(self.lengths, other.lengths)
 
     def __hash__(self) -> int:
         return hash((len(self.lengths), self.steps))
@@ -82,6 +84,6 @@ class Layout:
 
 def _size(scalar: Tensor) -> int:
     size: Any = scalar.item()  # under export, a symbol
-    if torch.compiler.is_exporting():  # its first call imports half a second of modules
+    if is_exporting():  # its first call imports half a second of modules
         torch._check(size >= 0)
     return size
