@@ -21,7 +21,7 @@ demo: install
 
 test: develop
 	$(BIN)/python -m compileall -q distseq
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile $(TESTS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 bench: develop
 	$(BIN)/python benchmarks/run.py $(if $(DATA),--data $(DATA)) $(SUITES)

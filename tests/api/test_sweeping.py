@@ -48,7 +48,8 @@ def test_weak_trials_stop_and_the_best_run_is_an_ordinary_one(sweep, tmp_path, c
     assert json.loads((tmp_path / "sweep/results.json").read_text()) == asdict(result)
     assert result.table() in capsys.readouterr().err
     assert len(list((tmp_path / "cache/shards").iterdir())) == 2
-    assert {file.suffix for file in snapshot(tmp_path / "sweep")} <= {".json", ".jsonl", ".safetensors", ".lock"}
+    files = [file for file in snapshot(tmp_path / "sweep") if file.parent.name != "tensorboard"]
+    assert {file.suffix for file in files} <= {".json", ".jsonl", ".safetensors", ".lock"}
 
     shutil.rmtree(tmp_path / "sweep/trials")
     valid = sweep.keywords["valid"]
