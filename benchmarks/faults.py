@@ -21,6 +21,7 @@ import psutil
 POLL_SECONDS = 0.001
 # What each kill may let pass; a run is made long enough to take them all.
 STEPS_A_KILL = 40
+STEPS_OF_ORPHANS = 200  # Ray workers go on until they notice that their driver is gone
 
 
 class Training:
@@ -74,17 +75,18 @@ class Training:
 
     def kill(self, victim: str, rng: random.Random) -> None:
         self.pass_steps(rng.randint(2, STEPS_A_KILL // 2))
-        target = {"driver": lambda: self.driver, "worker": lambda: rng.choice(self.ray_workers()), "save": self.writer}[
-            victim
-        ]()
+        targets = {"driver": lambda: self.driver, "worker": lambda: rng.choice(self.ray_workers()), "save": self.writer}
+        target = targets[victim]()
         if victim == "save":
             self.wait_for(lambda: self.frozen_while_saving(target))
         else:
             time.sleep(rng.uniform(0, 0.02))
+        doomed = self.ray_workers()
         target.kill()
         if target is self.driver:
             self.driver.wait()
             self.start()
+        self.wait_for(lambda: not any(map(is_alive, doomed)))  # or their last steps would pass for a resume
 
     def frozen_while_saving(self, writer: psutil.Process) -> bool:
         """Stops the writer and looks again, so that the kill is sure to land inside a save."""
@@ -108,6 +110,12 @@ class Training:
         return {"metrics.jsonl": log} | {file.name: file.read_bytes() for file in last.glob("*.safetensors")}
 
 
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def write_data(folder: Path, rng: random.Random) -> None:
     for name, count in (("train", 300), ("valid", 20)):
         rows = ([rng.randrange(50) for _ in range(rng.randint(1, 20))] for _ in range(count))
@@ -118,6 +126,7 @@ def write_data(folder: Path, rng: random.Random) -> None:
 def differences(victims: list[str], workers: int, folder: Path, seed: int) -> list[str]:
     """Trains once through these kills and once unbroken, and names the files that differ."""
     rng, steps, results = random.Random(seed), STEPS_A_KILL * (len(victims) + 2), []
+    steps += STEPS_OF_ORPHANS * victims.count("driver") * bool(workers)
     write_data(folder, rng)
     for name, kills in (("unbroken", []), ("killed", rng.sample(victims, len(victims)))):
         training = Training(folder, folder / name, workers, steps)

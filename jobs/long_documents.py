@@ -6,7 +6,7 @@ It needs the extra distseq[transformers], and downloads the model once. --data i
 from typing import Any
 
 import pyarrow.parquet as pq
-from torch.nn import CrossEntropyLoss, Linear, Sequential
+from torch.nn import CrossEntropyLoss, LayerNorm, Linear, Sequential
 from transformers import AutoModel, AutoTokenizer
 
 import distseq
@@ -14,7 +14,6 @@ from distseq import nn
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 CHUNK_TOKENS = 64
-LAST_CHUNKS = 3  # of about 14 in a review, to suit a CPU; the verdict tends to come last
 
 
 def chunked(folder: str) -> dict[str, Any]:
@@ -23,7 +22,7 @@ def chunked(folder: str) -> dict[str, Any]:
 
     def row(review: dict[str, Any]) -> dict[str, Any]:
         text = " ".join(word for sentence in review["tokens"] for word in sentence)
-        ids = tokeniser.encode(text, add_special_tokens=False, verbose=False)[-LAST_CHUNKS * step :]
+        ids = tokeniser.encode(text, add_special_tokens=False, verbose=False)
         pieces = (ids[start : start + step] for start in range(0, len(ids), step))
         chunks = [[tokeniser.cls_token_id, *piece, tokeniser.sep_token_id] for piece in pieces]
         return {"chunks": chunks, "label": review["label"]}
@@ -37,14 +36,14 @@ def task(data: distseq.Columns) -> distseq.Task:
     width = encoder.config.hidden_size
     chunks, labels = data.ids("chunks", size=encoder.config.vocab_size), data.labels("label")
 
-    chunk = Sequential(nn.Padded(encoder, mask="attention_mask"), nn.Reduce("mean"))
+    chunk = Sequential(nn.Padded(encoder, mask="attention_mask"), nn.Reduce("mean"), LayerNorm(width))
     return distseq.Task(
         model=Sequential(nn.MapReduce(chunk, nn.Attention(width, 64)), Linear(width, len(labels))),
         criterion=CrossEntropyLoss(),
         inputs=chunks,
         targets=labels,
         schedule=distseq.linear_decay,
-        defaults={"epochs": 1, "batch_tokens": 2048, "learning_rate": 0.01},
+        defaults={"epochs": 1, "batch_tokens": 8192, "learning_rate": 0.003},
     )
 
 

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from distseq.training.job import Event
 
@@ -66,7 +66,10 @@ class Display:
 
     def _step(self, event: Event) -> None:
         now, step, loss = time.monotonic(), event["step"], event["loss"]
-        self._tokens += event["tokens"]
+        if step == self._first + 1:  # it may have compiled kernels, so the speed counts from its end
+            self._started = self._since = now
+        else:
+            self._tokens += event["tokens"]
         if loss is not None and math.isfinite(loss):
             self._loss = loss if self._loss is None else 0.9 * self._loss + 0.1 * loss
         self._steps = max(self._steps, step)
@@ -77,6 +80,6 @@ class Display:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update(step - self._bar.n)
         elif now - self._since > SECONDS_BETWEEN_LINES:
-            left = (now - self._started) / (step - self._first) * (self._steps - step)
+            left = (now - self._started) / max(step - self._first - 1, 1) * (self._steps - step)
             self.say(f"epoch {event['epoch']}, step {step}/{self._steps}: {status}, {tqdm.format_interval(left)} left")
             self._since = now
