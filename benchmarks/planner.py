@@ -55,7 +55,8 @@ def main() -> None:
             talking = (
                 2 * (ranks - 1) * (sent / ranks / (options.gigabits * 1e9 / 8) + COLLECTIVES_A_STEP * SECONDS_A_HOP)
             )
-            speed_up = ranks * (tokens / speed) / (slowest.mean() * tokens / speed + talking)
+            alone = np.mean([sizes[batch].sum() for batch in batches]) / speed
+            speed_up = alone / (slowest.mean() * alone / ranks + talking)
             worst = f"{slowest[least <= 1.05].max():.3f}" if (least <= 1.05).any() else "none allows it"
             print(f"| `{script}` | {ranks} | {slowest.mean():.3f} | {worst} | {sent / 1e6:.1f} | {speed_up:.1f}x |")
 

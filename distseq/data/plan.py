@@ -8,6 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 WINDOW_BYTES = 1 << 26
+# The slowest rank's cost over the mean, below which a split is left as it is.
+_EVEN_ENOUGH = 1.02
 
 
 def shuffled(count: int, *key: int) -> np.ndarray:
@@ -50,10 +52,27 @@ def split_by_cost(costs: np.ndarray, ranks: int) -> list[np.ndarray]:
     if ranks == 1:
         return [np.arange(len(costs))]
     order = np.argsort(-costs, kind="stable")
-    loads = [(0, rank) for rank in range(ranks)]
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    for place, cost in zip(order.tolist(), np.maximum(costs[order], 1).tolist(), strict=True):
+    costs, loads, dealt = np.maximum(costs[order], 1), [(0, rank) for rank in range(ranks)], []
+    for cost in costs.tolist():
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + cost, rank))
-        shares[rank].append(place)
-    return [np.array(share, np.int64) for share in shares]
+        dealt.append(rank)
+    owners = np.array(dealt, np.int64)
+    _even_out(costs, owners, ranks)
+    return np.split(order[owners.argsort(kind="stable")], np.bincount(owners, minlength=ranks).cumsum()[:-1])
+
+
+def _even_out(costs: np.ndarray, owners: np.ndarray, ranks: int) -> None:
+    """Swaps rows of the slowest rank for cheaper ones, which matters when each rank has only a few."""
+    for _ in range(ranks):
+        loads = np.bincount(owners, costs, ranks)
+        if loads.max() <= _EVEN_ENOUGH * loads.mean():
+            return
+        slowest = loads.argmax()
+        own = np.flatnonzero(owners == slowest)
+        relief = costs[own, None] - costs
+        after = np.maximum(loads[slowest] - relief, loads[owners] + relief)
+        if after.min() >= loads[slowest]:
+            return
+        given, taken = divmod(after.argmin(), len(costs))
+        owners[own[given]], owners[taken] = owners[taken], slowest

@@ -41,3 +41,8 @@ def test_windows_hold_every_shard_once_and_one_from_each_stretch(sizes, seed, ep
     assert sorted(shard for window in windows for shard in window) == list(range(len(sizes)))
     assert sum(sizes) / len(windows) <= WINDOW_BYTES
     assert all(window and [shard // len(windows) for shard in window] == list(range(len(window))) for window in windows)
+
+
+def test_a_split_is_evened_out_where_dealing_alone_leaves_it_uneven():
+    costs = np.array([3, 3, 2, 2, 2])  # dealt in turn, they give 7 and 5
+    assert [costs[share].sum() for share in split_by_cost(costs, 2)] == [6, 6]
