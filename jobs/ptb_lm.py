@@ -19,7 +19,8 @@ def halving(optimizer: torch.optim.Optimizer, horizon: distseq.Horizon) -> Lambd
 
 def task(data: distseq.Columns, *, hidden: int = 200) -> distseq.Task:
     words = data.tokens("text", split="words", end=True)
-    model = torch.nn.Sequential(torch.nn.Embedding(len(words), hidden), nn.LSTM(hidden, hidden, num_layers=2))
+    embedding = torch.nn.Embedding(len(words), hidden, sparse=True)  # plain SGD then updates only the rows in use
+    model = torch.nn.Sequential(embedding, nn.LSTM(hidden, hidden, num_layers=2))
     output = nn.LinearCrossEntropy(hidden, len(words))
     for weights in (*model.parameters(), *output.parameters()):
         torch.nn.init.uniform_(weights, -0.1, 0.1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distseq.kernels.jit import TARGET, floats, integers, kernel, my_share, private, subroutine, wait_for_all
-from distseq.kernels.simd import BYTES, LANES, exp, flush, load, maximum, multiply_panel, spread, store, total
+from distseq.kernels.simd import BYTES, LANES, exp, flush, load, maximum, multiply_panel, prefetch, spread, store, total
 
 # Elsewhere torch's libraries may have matrix units that these loops lack, as on Apple's CPUs.
 IS_FASTER = {"+fma", "+avx2"} <= set(TARGET[2].split(","))
@@ -72,22 +72,31 @@ def _stride(count: int) -> int:
 
 
 @subroutine
+def _prefetch_row(job: Any, matrix: int, row: int, column: int) -> None:
+    """A part of a row of [classes, features], so that fetching overlaps with the work on the block before."""
+    prefetch(matrix, row * job.features + column)
+    prefetch(matrix, row * job.features + column + LANES // 2)
+
+
+@subroutine
 def _score_block(job: Any, block: int, first: int, rows: int) -> None:
     """Leaves exp(score - the block's peak) in `scores`, and the label's score in `losses` if it is in this block."""
     width, scores = job.width, job.scores + BYTES * first * job.width
     weights = job.weight + BYTES * first * job.features, job.features, 1
     for column in range(0, job.tokens, LANES):
         x_t = job.x_t + BYTES * column, width
-        multiply_panel((scores + BYTES * column, width), rows, LANES, False, weights, job.features, x_t)
+        count = job.tokens - column
+        multiply_panel((scores + BYTES * column, width), rows, count, False, weights, job.features, x_t)
         for token in range(column, min(column + LANES, job.tokens)):
             label = integers(job.labels)[token]
             if first <= label < first + rows:
                 floats(job.losses)[token] = floats(job.scores)[label * width + token] + floats(job.bias)[label]
         peaks, sums = spread(-1e30), spread(0)
         for row in range(rows):
-            peaks = maximum(load(scores, row * width + column, LANES) + floats(job.bias)[first + row], peaks)
+            peaks = maximum(load(scores, row * width + column, count) + floats(job.bias)[first + row], peaks)
         for row in range(rows):
-            value = exp(load(scores, row * width + column, LANES) + floats(job.bias)[first + row] - peaks)
+            value = exp(load(scores, row * width + column, count) + floats(job.bias)[first + row] - peaks)
+            _prefetch_row(job, job.weight, first + _BLOCK + row, column)
             store(scores, row * width + column, LANES, value)
             sums = sums + value
         store(job.peaks, block * width + column, LANES, peaks)
@@ -122,6 +131,8 @@ def _differentiate_block(job: Any, block: int, first: int, rows: int, slot: int)
             value = flush(load(scores, row * width + column, LANES) * load(job.sums, block * width + column, LANES))
             store(scores, row * width + column, LANES, value)
             sums = sums + value
+            _prefetch_row(job, job.weight, first + row, column)
+            _prefetch_row(job, job.d_weight or job.weight, first + row, column)
         floats(job.d_bias)[first + row] += total(sums)
     for token in range(job.tokens):
         label = integers(job.labels)[token]
@@ -141,7 +152,7 @@ def _differentiate_block(job: Any, block: int, first: int, rows: int, slot: int)
             multiply_panel(
                 d_x_t,
                 min(_FEATURES, features - feature),
-                LANES,
+                job.tokens - column,
                 True,
                 weights_t,
                 rows,

@@ -38,9 +38,14 @@ def _constant(value: float, kind: ir.VectorType = _FLOATS) -> Any:
     return ir.Constant(kind, [value] * LANES)
 
 
-def _splat(builder: Any, scalar: Any) -> Any:
-    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    return builder.shuffle_vector(builder.insert_element(empty, scalar, _INT(0)), empty, _constant(0, _INTS))
+def _first_numbers() -> Any:
+    return ir.Constant(_INTS, list(range(LANES)))
+
+
+def _splat(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+    zeros = ir.Constant(ir.VectorType(_INT, lanes), None)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, _INT(0)), empty, zeros)
 
 
 def _llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
@@ -49,7 +54,7 @@ def _llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
 
 
 def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return _llvm(builder, f"fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+    return _llvm(builder, f"fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
 def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -97,7 +102,7 @@ def _address(builder: Any, array: Any, index: Any, kind: Any = _FLOATS) -> Any:
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", ir.Constant(_INTS, list(range(LANES))), _splat(builder, builder.trunc(count, _INT)))
+    return builder.icmp_signed("<", _first_numbers(), _splat(builder, builder.trunc(count, _INT)))
 
 
 def _load(builder: Any, array: Any, index: Any, count: Any) -> Any:
@@ -216,24 +221,37 @@ def _transpose_four(builder: Any, target: Any, source: Any, stride: Any) -> None
 
 @_operation(types.void, *[_int] * 11)
 def _multiply_tile(builder: Any, *values: Any) -> None:
-    """`multiply_panel` for 1 to TILE_ROWS rows, whose sums stay in registers."""
+    """`multiply_panel` for 1 to TILE_ROWS rows, whose sums stay in registers. A narrow tile takes half a vector."""
     c, c_row, rows, columns, is_added, a, a_row, a_column, depth, b, b_row = values
-    for height in range(1, TILE_ROWS + 1):
-        with builder.if_then(builder.icmp_signed("==", rows, rows.type(height))):
-            sums = [cgutils.alloca_once_value(builder, _constant(0)) for _ in range(height)]
-            places = [builder.mul(c_row, c_row.type(row)) for row in range(height)]
-            for place in places:
-                _prefetch(builder, c, builder.add(place, place.type(LANES - 1)))
-            with cgutils.for_range(builder, depth) as loop:
-                right = builder.load(_address(builder, b, builder.mul(loop.index, b_row)), align=4)
-                for row, running in enumerate(sums):
-                    at = builder.add(builder.mul(a_row, a_row.type(row)), builder.mul(loop.index, a_column))
-                    left = _splat(builder, builder.load(_address(builder, a, at, _FLOAT)))
-                    builder.store(_fma(builder, left, right, builder.load(running)), running)
-            for place, running in zip(places, sums, strict=True):
-                with builder.if_then(cgutils.is_true(builder, is_added)):
-                    builder.store(builder.fadd(builder.load(running), _load(builder, c, place, columns)), running)
-                _store(builder, c, place, columns, builder.load(running))
+
+    def emit(height: int, lanes: int) -> None:
+        kind = ir.VectorType(_FLOAT, lanes)
+        sums = [cgutils.alloca_once_value(builder, ir.Constant(kind, None)) for _ in range(height)]
+        places = [builder.mul(c_row, c_row.type(row)) for row in range(height)]
+        for place in places:
+            _prefetch(builder, c, builder.add(place, place.type(lanes - 1)))
+        with cgutils.for_range(builder, depth) as loop:
+            right = builder.load(_address(builder, b, builder.mul(loop.index, b_row), kind), align=4)
+            for row, running in enumerate(sums):
+                at = builder.add(builder.mul(a_row, a_row.type(row)), builder.mul(loop.index, a_column))
+                left = _splat(builder, builder.load(_address(builder, a, at, _FLOAT)), lanes)
+                builder.store(_fma(builder, left, right, builder.load(running)), running)
+        for place, running in zip(places, sums, strict=True):
+            widened = builder.shuffle_vector(builder.load(running), ir.Constant(kind, None), _first_numbers())
+            value = cgutils.alloca_once_value(builder, widened)
+            with builder.if_then(cgutils.is_true(builder, is_added)):
+                builder.store(builder.fadd(widened, _load(builder, c, place, columns)), value)
+            _store(builder, c, place, columns, builder.load(value))
+
+    is_narrow = builder.icmp_signed("<=", columns, columns.type(LANES // 2))
+    is_tall = builder.icmp_signed("==", rows, rows.type(TILE_ROWS))
+    with builder.if_else(builder.and_(is_narrow, is_tall)) as (half, whole):
+        with half:
+            emit(TILE_ROWS, LANES // 2)
+        with whole:
+            for height in range(1, TILE_ROWS + 1):
+                with builder.if_then(builder.icmp_signed("==", rows, rows.type(height))):
+                    emit(height, LANES)
 
 
 @subroutine
