@@ -2,8 +2,8 @@
 
     python benchmarks/streaming.py [--tokens 20000000] [--folder DIR]
 
-Linux only. Every phase runs in new processes. Times are CPU seconds of all threads, so a busy machine changes them
-little. Peak memory and the bytes read are the kernel's own counts. The exit status is 1 if a target is missed.
+Linux only. Every phase runs in new processes. Times are CPU seconds of all threads; run nothing else
+meanwhile. Peak memory and the bytes read are the kernel's own counts. The exit status is 1 if a target is missed.
 """
 
 import argparse
