@@ -102,3 +102,9 @@ class SweepFolder:
             raise InputError(
                 f"{self.root} holds a different sweep, which was left as it is. Choose another folder, or undo:{listed}"
             )
+
+
+def inside(run: str, name: str) -> str:
+    """A path in the folder `run`, spelled as the caller did, so that a URI keeps its credentials and query."""
+    path, mark, query = run.partition("?") if "://" in run else (run, "", "")
+    return f"{path.rstrip('/')}/{name}{mark}{query}"

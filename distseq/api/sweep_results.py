@@ -10,7 +10,7 @@ from dataclasses import InitVar, asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from distseq.api.sweep_folder import BEST, RESULTS, TRIAL, Goal, SweepFolder, Trial
+from distseq.api.sweep_folder import BEST, RESULTS, TRIAL, Goal, SweepFolder, Trial, inside
 from distseq.api.sweep_plan import Plan
 from distseq.api.sweep_trials import shown, summary
 from distseq.errors import TrainingError
@@ -59,9 +59,8 @@ def conclude(plan: Plan, folder: SweepFolder, goal: Goal, run: str) -> SweepResu
         raise TrainingError("no trial has been validated yet; the same command goes on with the sweep")
     winner, root = ranked[0], _without_secrets(run).rstrip("/")
     _publish(folder.run_of(winner.number), folder.root / BEST)
-    path, mark, query = run.partition("?") if "://" in run else (run, "", "")
     result = SweepResult(
-        uri_of_best=f"{path.rstrip('/')}/{BEST}{mark}{query}",
+        uri_of_best=inside(run, BEST),
         best=f"{root}/{BEST}",
         monitor=goal.monitor,
         score=best["valid"][goal.monitor],

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distseq.api.model import load
-from distseq.api.sweep_folder import PLAN, RESULTS, TRIALS, Goal, SweepFolder, Trial
+from distseq.api.sweep_folder import PLAN, RESULTS, TRIALS, Goal, SweepFolder, Trial, inside
 from distseq.api.sweep_trials import shown
 from distseq.api.task_functions import TaskSpec
 from distseq.errors import InputError
@@ -65,9 +65,7 @@ def view_sweep(root: Location, run: str, task: TaskSpec | None) -> SweepView:
 
 
 def run_of(run: str, trial: Trial) -> str:
-    """The trial's folder, with the credentials and query of the sweep's."""
-    path, mark, query = run.partition("?") if "://" in run else (run, "", "")
-    return f"{path.rstrip('/')}/{TRIALS}/{trial.number:03}{mark}{query}"
+    return inside(run, f"{TRIALS}/{trial.number:03}")
 
 
 def _goal(monitor: str, folder: SweepFolder, run: str, task: TaskSpec | None) -> Goal:
