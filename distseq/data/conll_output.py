@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distseq.data.nested import offsets
 from distseq.data.sources.conll import CONLLU_FIELDS, OTHER_LINES
 from distseq.data.sources.types import list_lengths, lists_of
 from distseq.data.text_output import as_text, printable
@@ -35,8 +34,8 @@ class _Sentences:
             raise UnwritableError(
                 f"row {first_row + row + 1} has no words, which CoNLL cannot show; use .jsonl or .parquet"
             )
-        self.words = _texts(words.flatten())
-        self.positions = np.arange(len(self.words)) - offsets(self.lengths)[:-1].repeat(self.lengths)
+        self.words, self.starts = _texts(words.flatten()), self.lengths.cumsum() - self.lengths
+        self.positions = np.arange(len(self.words)) - self.starts.repeat(self.lengths)
         self.is_step = {
             name: list_lengths(column) == self.lengths
             for name, column in self.columns.items()
@@ -45,8 +44,8 @@ class _Sentences:
 
     def steps(self, name: str, null: str = "") -> pa.Array:
         """Text for each word, which is null in the rows where this column is a note."""
-        column = self.columns[name]
-        places = offsets(list_lengths(column))[:-1].repeat(self.lengths) + self.positions
+        column, lengths = self.columns[name], list_lengths(self.columns[name])
+        places = (lengths.cumsum() - lengths).repeat(self.lengths) + self.positions
         is_note = ~self.is_step[name].repeat(self.lengths)
         return _texts(column.flatten()).fill_null(null).take(pa.array(places, mask=is_note))
 
@@ -95,8 +94,7 @@ def _with_extras(misc: pa.Array, extras: dict[str, pa.Array]) -> pa.Array:
     """They replace the items of the same names."""
     keys = [(name[:1].upper() + name[1:]).translate(str.maketrans(_MISC_ESCAPES)) + "=" for name in extras]
     items = pc.split_pattern(misc, "|")
-    flat = items.flatten()
-    is_dropped = pc.equal(flat, "_")
+    flat, is_dropped = items.flatten(), pc.equal(items.flatten(), "_")
     for key in keys:
         is_dropped = pc.or_(is_dropped, pc.starts_with(flat, key))
     parts = [pc.binary_join(lists_of(pc.if_else(is_dropped, "", _joined("|", flat)), list_lengths(items)), "")]
